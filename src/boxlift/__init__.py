@@ -1,0 +1,13 @@
+"""A compiler for Hopper's tile copies (TMA) and mbarriers, and an emulator for the PTX it emits."""
+
+from boxlift.errors import BoxliftError, InternalError, KernelFault, TensorMapError, UnsupportedError
+from boxlift.hopper.tensor_map import TensorMap
+
+__all__ = [
+    "BoxliftError",
+    "InternalError",
+    "KernelFault",
+    "TensorMap",
+    "TensorMapError",
+    "UnsupportedError",
+]

@@ -1,0 +1,70 @@
+"""Where a NumPy array or a torch tensor lies in memory, read without importing torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from boxlift.errors import InputError
+
+
+@dataclass(frozen=True)
+class ArrayView:
+    """A strided view, outermost axis first."""
+
+    address: int
+    shape: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
+    dtype_name: str
+    element_bytes: int
+    allocation: range
+    """The addresses of the whole buffer that this is a view of."""
+    on_host: bool
+    writable: bool
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "untyped_storage")
+
+
+def describe(array: Any) -> ArrayView:
+    if not is_array(array):
+        raise InputError(f"expected a NumPy array or a torch tensor, got {type(array).__name__}")
+    return _describe_numpy(array) if isinstance(array, np.ndarray) else _describe_torch(array)
+
+
+def _describe_numpy(array: np.ndarray[Any, Any]) -> ArrayView:
+    # `as_strided` puts an object that is no array into the chain of bases.
+    owner, link = array, array.base
+    while link is not None:
+        if isinstance(link, np.ndarray):
+            owner = link
+        link = getattr(link, "base", None)
+    return ArrayView(
+        address=array.ctypes.data,
+        shape=array.shape,
+        stride_bytes=array.strides,
+        dtype_name=array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}",
+        element_bytes=array.itemsize,
+        allocation=range(*byte_bounds(owner)),
+        on_host=True,
+        writable=array.flags.writeable,
+    )
+
+
+def _describe_torch(tensor: Any) -> ArrayView:
+    if str(tensor.layout) != "torch.strided":
+        raise InputError(f"expected a strided tensor, got one of layout {tensor.layout}")
+    storage, element_bytes = tensor.untyped_storage(), tensor.element_size()
+    start = storage.data_ptr()
+    return ArrayView(
+        address=start + tensor.storage_offset() * element_bytes,
+        shape=tuple(tensor.shape),
+        stride_bytes=tuple(stride * element_bytes for stride in tensor.stride()),
+        dtype_name=str(tensor.dtype).removeprefix("torch."),
+        element_bytes=element_bytes,
+        allocation=range(start, start + storage.nbytes()),
+        on_host=tensor.is_cpu,
+        writable=True,
+    )

@@ -1,0 +1,114 @@
+"""The public `TensorMap`: a checked description of an array for TMA."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from boxlift.errors import InputError, TensorMapError
+from boxlift.hopper import map_rules
+from boxlift.hopper.arrays import ArrayView, describe
+from boxlift.hopper.elements import ELEMENTS_BY_DTYPE_NAME, Element
+from boxlift.hopper.limits import TMA_STRIDE_LIMIT_BYTES, TMA_UNIT_BYTES
+from boxlift.hopper.swizzle import SWIZZLE_SPANS
+from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, Box, TiledMap
+
+
+class TensorMap:
+    """Describes any view of a NumPy array or torch tensor to TMA, and keeps it alive.
+
+    `box` and `element_strides` run outermost first, as shapes do. `swizzle`, `l2_promotion` and
+    `interleave` are in bytes. `fill` is what a load gives outside the tensor: "zero" or "nan".
+    Raises `TensorMapError`, which lists every rule that the map would break.
+    """
+
+    def __init__(
+        self,
+        array: Any,
+        box: Sequence[int],
+        *,
+        swizzle: int = 0,
+        fill: str = "zero",
+        l2_promotion: int = 0,
+        interleave: int = 0,
+        element_strides: Sequence[int] | None = None,
+    ) -> None:
+        _require_choice("swizzle", swizzle, SWIZZLE_SPANS)
+        _require_choice("fill", fill, FILLS)
+        _require_choice("interleave", interleave, INTERLEAVES)
+        view = describe(array)
+        findings = []
+        element = ELEMENTS_BY_DTYPE_NAME.get(view.dtype_name)
+        if element is None:
+            findings.append(map_rules.data_type_finding(view.dtype_name))
+            # The other rules are judged for a type of the same size.
+            element = next((other for other in Element if other.bytes == view.element_bytes), None)
+            if element is None:
+                raise TensorMapError(findings)
+        steps = None if element_strides is None else _innermost_first("element_strides", element_strides)
+        dims = _innermost_first("box", box)
+        self._array = array
+        self._tiled = TiledMap(
+            Box(element.map_type, dims, swizzle, fill, l2_promotion, interleave, steps),
+            view.address,
+            view.shape[::-1],
+            _outer_strides(view, max(interleave, TMA_UNIT_BYTES)),
+        )
+        if view.shape and all(view.shape):
+            findings += map_rules.inner_stride_findings(view.shape[-1], view.stride_bytes[-1], element.bytes)
+        findings += map_rules.map_findings(self._tiled)
+        if findings:
+            raise TensorMapError(findings)
+
+    @property
+    def address(self) -> int:
+        """The address of the view's first element."""
+        return self._tiled.address
+
+    @property
+    def global_dims(self) -> tuple[int, ...]:
+        """The view's extents, innermost first."""
+        return self._tiled.dims
+
+    @property
+    def global_strides(self) -> tuple[int, ...]:
+        """In bytes, innermost first, without the innermost axis's own."""
+        return self._tiled.stride_bytes
+
+    @property
+    def box_dims(self) -> tuple[int, ...]:
+        """The box, innermost first."""
+        return self._tiled.box.dims
+
+    def __repr__(self) -> str:
+        return (
+            f"TensorMap(address={self.address:#x}, global_dims={self.global_dims}, "
+            f"global_strides={self.global_strides}, box_dims={self.box_dims}, "
+            f"swizzle={self._tiled.box.swizzle})"
+        )
+
+
+def contents(tensor_map: TensorMap) -> tuple[TiledMap, Any]:
+    """The driver's arguments and the array behind a map, for boxlift's own use."""
+    return tensor_map._tiled, tensor_map._array
+
+
+def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {choices}, got {value!r}")
+
+
+def _innermost_first(name: str, sizes: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, sizes))[::-1]
+    except TypeError:
+        raise InputError(f"{name} must be a sequence of integers, got {sizes!r}") from None
+
+
+def _outer_strides(view: ArrayView, unit_bytes: int) -> tuple[int, ...]:
+    """No step is ever taken along an axis of extent 1, so an illegal stride there is replaced."""
+
+    def legal(stride: int) -> int:
+        return (stride + -stride % unit_bytes) % TMA_STRIDE_LIMIT_BYTES
+
+    outer = zip(view.shape[:-1], view.stride_bytes[:-1], strict=True)
+    return tuple(legal(abs(stride)) if size == 1 else stride for size, stride in outer)[::-1]

@@ -1,0 +1,63 @@
+"""The arguments of `cuTensorMapEncodeTiled` as plain data. Every tuple runs innermost first."""
+
+import math
+from dataclasses import dataclass
+
+from boxlift.hopper.elements import MapDataType
+
+# A value's position in its tuple is its code in cuda.h.
+INTERLEAVES = (0, 16, 32)
+L2_PROMOTIONS = (0, 64, 128, 256)
+FILLS = ("zero", "nan")
+
+
+@dataclass(frozen=True)
+class Box:
+    """The part of a tensor map that is known without a tensor. Modes are in bytes, 0 for none."""
+
+    data_type: MapDataType
+    dims: tuple[int, ...]
+    swizzle: int = 0
+    fill: str = "zero"
+    l2_promotion: int = 0
+    interleave: int = 0
+    element_strides: tuple[int, ...] | None = None
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The element strides, which are all 1 unless given."""
+        return (1,) * len(self.dims) if self.element_strides is None else self.element_strides
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """Elements that one copy moves along each dimension."""
+        outer = (-(-dim // step) for dim, step in zip(self.dims[1:], self.steps[1:], strict=True))
+        return (self.dims[0], *outer)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dims[0] * self.data_type.bytes
+
+    @property
+    def pitch_bytes(self) -> int:
+        """From row to row in shared memory: a row narrower than its swizzle still takes the whole span."""
+        return max(self.swizzle, self.row_bytes)
+
+    @property
+    def transaction_bytes(self) -> int:
+        """What a load reports to its mbarrier: the whole box, filled elements included."""
+        return self.data_type.bytes * math.prod(self.counts)
+
+    @property
+    def footprint_bytes(self) -> int:
+        return self.pitch_bytes * math.prod(self.counts[1:])
+
+
+@dataclass(frozen=True)
+class TiledMap:
+    """A box over a tensor. `stride_bytes[i]` belongs to `dims[i + 1]`: dimension 0 is contiguous."""
+
+    box: Box
+    address: int
+    dims: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
