@@ -1,0 +1,153 @@
+"""The `nvvm` ops that start and await bulk copies."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import I32, IntegerAttr, UnitAttr, i1, i16, i32, i64
+from xdsl.dialects.llvm import LLVMPointerType
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    prop_def,
+    var_operand_def,
+)
+from xdsl.irdl.declarative_assembly_format import (
+    CustomDirective,
+    ParsingState,
+    PrintingState,
+    TypeDirective,
+    irdl_custom_directive,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from boxlift.dialects.definitions import IN_DICTIONARY, PREDICATE, SEGMENTS, require
+from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
+from boxlift.hopper.limits import MAX_TMA_RANK
+
+
+def _verify_coordinates(coordinates: Sequence[SSAValue]) -> None:
+    require(
+        1 <= len(coordinates) <= MAX_TMA_RANK,
+        f"expects coordinates between 1 to {MAX_TMA_RANK} dimension. "
+        f"Maximum {MAX_TMA_RANK} coordinates and dimension is supported. Found {len(coordinates)}",
+    )
+
+
+@irdl_op_definition
+class TensorLoadOp(IRDLOperation):
+    name = "nvvm.cp.async.bulk.tensor.shared.cluster.global"
+
+    tile = operand_def(LLVMPointerType)
+    descriptor = operand_def(LLVMPointerType)
+    coordinates = var_operand_def(i32)
+    barrier = operand_def(SHARED_POINTER)
+    im2col_offsets = var_operand_def(i16)
+    multicast_mask = opt_operand_def(i16)
+    cache_hint = opt_operand_def(i64)
+    predicate = opt_operand_def(i1)
+    irdl_options = (SEGMENTS,)
+
+    assembly_format = (
+        "$tile `,` $descriptor `,` $barrier `,` `box` `[` $coordinates `]` "
+        "(`im2col` `[` $im2col_offsets^ `]`)? (`multicast_mask` `=` $multicast_mask^)? "
+        "(`l2_cache_hint` `=` $cache_hint^)? (`predicate` `=` $predicate^)? "
+        "attr-dict `:` type($tile) `,` type($descriptor)"
+    )
+
+    def verify_(self) -> None:
+        _verify_coordinates(self.coordinates)
+        if self.im2col_offsets:
+            rank = len(self.coordinates)
+            require(rank >= 3, "to use im2col mode, the tensor has to be at least 3-dimensional")
+            require(
+                len(self.im2col_offsets) == rank - 2,
+                "im2col offsets must be 2 less than number of coordinates",
+            )
+
+
+@irdl_custom_directive
+class StoreTypes(CustomDirective):
+    """LLVM 19 lists the type of every operand, and LLVM 22 only the two pointers'."""
+
+    descriptor: TypeDirective
+    tile: TypeDirective
+
+    def parse(self, parser: Parser, state: ParsingState) -> None:
+        self.descriptor.set(state, [parser.parse_type()])
+        parser.parse_punctuation(",")
+        self.tile.set(state, [parser.parse_type()])
+        while parser.parse_optional_punctuation(","):
+            parser.parse_type()
+
+    def print(self, printer: Printer, state: PrintingState, op: IRDLOperation) -> None:
+        state.print_whitespace(printer)
+        printer.print_list(op.operand_types, printer.print_attribute)
+
+
+@irdl_op_definition
+class TensorStoreOp(IRDLOperation):
+    name = "nvvm.cp.async.bulk.tensor.global.shared.cta"
+
+    descriptor = operand_def(LLVMPointerType)
+    tile = operand_def(SHARED_POINTER)
+    coordinates = var_operand_def(i32)
+    predicate = opt_operand_def(i1)
+    irdl_options = (SEGMENTS,)
+
+    custom_directives = (StoreTypes,)
+    assembly_format = (
+        f"$descriptor `,` $tile `,` `box` `[` $coordinates `]` {PREDICATE} "
+        "attr-dict `:` custom<StoreTypes>(type($descriptor), type($tile))"
+    )
+
+    def verify_(self) -> None:
+        _verify_coordinates(self.coordinates)
+
+
+@irdl_op_definition
+class PrefetchTensorMapOp(IRDLOperation):
+    name = "nvvm.prefetch.tensormap"
+
+    descriptor = operand_def(LLVMPointerType)
+    predicate = opt_operand_def(i1)
+
+    assembly_format = f"$descriptor {PREDICATE} attr-dict `:` type(operands)"
+
+
+@irdl_op_definition
+class CpAsyncBulkCommitGroupOp(IRDLOperation):
+    name = "nvvm.cp.async.bulk.commit.group"
+
+    assembly_format = "attr-dict"
+
+
+@irdl_op_definition
+class CpAsyncBulkWaitGroupOp(IRDLOperation):
+    """Waits for all but the newest `group` groups; with `read`, only until their sources are read."""
+
+    name = "nvvm.cp.async.bulk.wait_group"
+
+    group = prop_def(IntegerAttr[I32])
+    read = opt_prop_def(UnitAttr)
+    irdl_options = (IN_DICTIONARY,)
+
+    assembly_format = "$group attr-dict"
+
+    def __init__(self, group: int = 0, *, read: bool = False) -> None:
+        super().__init__(properties={"group": IntegerAttr(group, i32), "read": UnitAttr() if read else None})
+
+    def verify_(self) -> None:
+        require(self.group.value.data >= 0, f"cannot leave {self.group.value.data} groups pending")
+
+
+OPS: list[type[Operation]] = [
+    TensorLoadOp,
+    TensorStoreOp,
+    PrefetchTensorMapOp,
+    CpAsyncBulkCommitGroupOp,
+    CpAsyncBulkWaitGroupOp,
+]

@@ -1,0 +1,268 @@
+"""`vector`: xDSL's ops, with our own where xDSL lacks the op or its MLIR syntax."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from xdsl.dialects import vector
+from xdsl.dialects.builtin import (
+    BoolAttr,
+    DenseArrayBase,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    VectorType,
+    i64,
+)
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
+from xdsl.irdl import (
+    AnyAttr,
+    IRDLOperation,
+    VarConstraint,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
+from xdsl.utils.exceptions import ParseError
+
+from boxlift.dialects.definitions import IN_DICTIONARY, BracketedChoice, Value, require
+from boxlift.dialects.memref import require_indices
+from boxlift.dialects.printer import show
+
+__all__ = [
+    "VECTOR",
+    "BitcastOp",
+    "BroadcastOp",
+    "ExtractOp",
+    "InsertOp",
+    "LoadOp",
+    "PrintOp",
+    "ReductionOp",
+    "ShuffleOp",
+    "StoreOp",
+]
+
+
+def _alignment(alignment: int | None) -> dict[str, Attribute]:
+    return {} if alignment is None else {"alignment": IntegerAttr(alignment, i64)}
+
+
+def _verify_access(op: IRDLOperation, base: SSAValue, indices: Sequence[SSAValue], value: Attribute) -> None:
+    assert isinstance(base.type, MemRefType) and isinstance(value, VectorType)
+    require_indices(base, indices)
+    require(base.type.element_type in (value, value.element_type), "needs one element type for both sides")
+    if base.type.element_type != value and value.element_count() > 1:
+        require(list(base.type.get_strides() or [1])[-1] == 1, "most minor memref dim must have unit stride")
+    if (alignment := op.attributes.get("alignment")) is not None:
+        size = alignment.value.data if isinstance(alignment, IntegerAttr) else 0
+        require(size > 0 and size.bit_count() == 1, f"alignment {show(alignment)} is not a power of 2")
+
+
+@irdl_op_definition
+class LoadOp(IRDLOperation):
+    """`alignment`, in bytes, is a plain attribute: LLVM 19 then accepts it, and LLVM 22 honours it."""
+
+    name = "vector.load"
+
+    base = operand_def(MemRefType)
+    indices = var_operand_def(IndexType)
+    nontemporal = opt_prop_def(BoolAttr)
+    result = result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+    irdl_options = (IN_DICTIONARY,)
+
+    assembly_format = "$base `[` $indices `]` attr-dict `:` type($base) `,` type($result)"
+
+    def __init__(
+        self, base: Value, indices: Sequence[Value], result_type: Attribute, *, alignment: int | None = None
+    ) -> None:
+        super().__init__(
+            operands=[base, indices], result_types=[result_type], attributes=_alignment(alignment)
+        )
+
+    def verify_(self) -> None:
+        _verify_access(self, self.base, self.indices, self.result.type)
+
+
+@irdl_op_definition
+class StoreOp(IRDLOperation):
+    name = "vector.store"
+
+    value = operand_def(VectorType)
+    base = operand_def(MemRefType)
+    indices = var_operand_def(IndexType)
+    nontemporal = opt_prop_def(BoolAttr)
+    traits = traits_def(MemoryWriteEffect())
+    irdl_options = (IN_DICTIONARY,)
+
+    assembly_format = "$value `,` $base `[` $indices `]` attr-dict `:` type($base) `,` type($value)"
+
+    def __init__(
+        self, value: Value, base: Value, indices: Sequence[Value], *, alignment: int | None = None
+    ) -> None:
+        super().__init__(operands=[value, base, indices], attributes=_alignment(alignment))
+
+    def verify_(self) -> None:
+        _verify_access(self, self.base, self.indices, self.value.type)
+
+
+class ShuffleOp(vector.ShuffleOp):
+    def __init__(self, first: Value, second: Value, mask: Sequence[int]) -> None:
+        source = SSAValue.get(first, type=VectorType)
+        result = VectorType(source.type.element_type, [len(mask), *source.type.get_shape()[1:]])
+        indices = DenseArrayBase.from_list(i64, mask)
+        super().__init__(source, SSAValue.get(second), indices, result_type=result)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+        mask = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer)
+        parser.parse_punctuation(":")
+        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        first, second = parser.resolve_operands(operands, types, start)
+        return cls(first, second, mask)
+
+
+class ExtractOp(vector.ExtractOp):
+    def __init__(self, source: Value, positions: Sequence[SSAValue | int]) -> None:
+        value = SSAValue.get(source, type=VectorType)
+        element, rest = value.type.element_type, value.type.get_shape()[len(positions) :]
+        super().__init__(value, positions, VectorType(element, rest) if rest else element)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        """Also reads the form without the result's type, which MLIR had until LLVM 18."""
+        source = parser.parse_unresolved_operand()
+        positions: list[SSAValue | int] = parser.parse_comma_separated_list(
+            parser.Delimiter.SQUARE,
+            lambda: parser.parse_optional_operand(IndexType()) or parser.parse_integer(),
+        )
+        parser.parse_punctuation(":")
+        first = parser.parse_type()
+        whole = parser.parse_type() if parser.parse_optional_keyword("from") else first
+        op = cls(parser.resolve_operand(source, whole), positions)
+        if first is not whole and first != op.result.type:
+            raise ParseError(source.span, f"the extracted type is {show(op.result.type)}, not {show(first)}")
+        return op
+
+
+@irdl_op_definition
+class SplatOp(IRDLOperation):
+    name = "vector.splat"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    input = operand_def(T)
+    result = result_def(VectorType.constr(T))
+    traits = traits_def(Pure())
+
+    assembly_format = "$input attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class ShapeCastOp(IRDLOperation):
+    name = "vector.shape_cast"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    source = operand_def(VectorType.constr(T))
+    result = result_def(VectorType.constr(T))
+    traits = traits_def(Pure())
+
+    assembly_format = "$source attr-dict `:` type($source) `to` type($result)"
+
+    def verify_(self) -> None:
+        assert isinstance(self.source.type, VectorType)
+        same = self.source.type.element_count() == self.result.type.element_count()
+        require(same, "must keep the number of elements")
+
+
+@irdl_op_definition
+class ExtractElementOp(IRDLOperation):
+    name = "vector.extractelement"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    vector = operand_def(VectorType.constr(T))
+    position = operand_def()
+    result = result_def(T)
+    traits = traits_def(Pure())
+
+    assembly_format = "$vector `[` $position `:` type($position) `]` attr-dict `:` type($vector)"
+
+
+@irdl_op_definition
+class InsertElementOp(IRDLOperation):
+    name = "vector.insertelement"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+    V: ClassVar = VarConstraint("V", VectorType.constr(T))
+
+    source = operand_def(T)
+    dest = operand_def(V)
+    position = operand_def()
+    result = result_def(V)
+    traits = traits_def(Pure())
+
+    assembly_format = "$source `,` $dest `[` $position `:` type($position) `]` attr-dict `:` type($dest)"
+
+
+@irdl_attr_definition
+class PunctuationAttr(BracketedChoice):
+    name = "vector.punctuation"
+    CHOICES: ClassVar = ("no_punctuation", "newline", "comma", "open", "close")
+
+
+@irdl_op_definition
+class PrintOp(IRDLOperation):
+    name = "vector.print"
+
+    source = opt_operand_def()
+    punctuation = opt_prop_def(PunctuationAttr)
+    text = opt_prop_def(StringAttr, prop_name="stringLiteral")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = []
+        properties: dict[str, Attribute] = {}
+        if (source := parser.parse_optional_unresolved_operand()) is not None:
+            parser.parse_punctuation(":")
+            operands.append(parser.resolve_operand(source, parser.parse_type()))
+        if parser.parse_optional_keyword("str"):
+            properties["stringLiteral"] = StringAttr(parser.parse_str_literal())
+        if parser.parse_optional_keyword("punctuation"):
+            properties["punctuation"] = PunctuationAttr(PunctuationAttr.parse_parameter(parser))
+        return cls.create(
+            operands=operands, properties=properties, attributes=parser.parse_optional_attr_dict()
+        )
+
+    def print(self, printer: Printer) -> None:
+        if self.source is not None:
+            printer.print_string(" ")
+            printer.print_operand(self.source)
+            printer.print_string(f" : {show(self.source.type)}")
+        if self.text is not None:
+            printer.print_string(" str ")
+            printer.print_string_literal(self.text.data)
+        if self.punctuation is not None and (self.punctuation.data != "newline" or self.source is None):
+            printer.print_string(f" punctuation <{self.punctuation.data}>")
+        printer.print_op_attributes(self.attributes)
+
+
+_OURS: list[type[Operation]] = [
+    LoadOp,
+    StoreOp,
+    ShuffleOp,
+    ExtractOp,
+    SplatOp,
+    ShapeCastOp,
+    ExtractElementOp,
+    InsertElementOp,
+    PrintOp,
+]
+VECTOR = Dialect("vector", [*vector.Vector.operations, *_OURS], [*vector.Vector.attributes, PunctuationAttr])

@@ -1,0 +1,115 @@
+"""Checks a module, and reports every broken op at its place.
+
+Beside each op's own rules, these hold:
+- a value is defined before it is used, and not used across the border of a function;
+- a block ends in a terminator, and has no other;
+- a region's terminator yields what its op expects;
+- no two symbols of a table share a name, and a global is used with the type it was declared with.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator, SymbolTable
+from xdsl.utils.exceptions import VerifyException
+
+from boxlift.dialects import memref
+from boxlift.dialects.definitions import require
+from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, about
+from boxlift.dialects.printer import show
+
+MAX_REPORTED_ERRORS = 20
+
+
+def verify_module(module: ModuleOp) -> None:
+    errors: list[Diagnostic] = []
+    for error in _errors_in(module, set()):
+        errors.append(error)
+        if len(errors) == MAX_REPORTED_ERRORS:
+            break
+    if errors:
+        raise InvalidProgram(*errors)
+
+
+def _errors_in(op: Operation, visible: set[SSAValue]) -> Iterator[Diagnostic]:
+    try:
+        for position, operand in enumerate(op.operands):
+            if operand not in visible:
+                raise VerifyException(f"operand #{position} does not dominate this use")
+        op.verify_()
+        _verify_structure(op)
+    except Exception as error:  # xDSL's verifiers raise all kinds.
+        yield about(op, " ".join(str(error).split()).replace(" : i64>", ">") or "is malformed")
+        return
+    if not op.regions:
+        return
+    inner = set() if op.has_trait(IsolatedFromAbove, value_if_unregistered=False) else visible
+    for region in op.regions:
+        defined = {block: _definitions(block) for block in region.blocks}
+        # Between blocks, only the export to LLVM checks dominance.
+        inner.update(value for values in defined.values() for value in values)
+        for block, values in defined.items():
+            inner.difference_update(values[len(block.args) :])
+            for child in block.ops:
+                yield from _errors_in(child, inner)
+                inner.update(child.results)
+        inner.difference_update(value for values in defined.values() for value in values)
+
+
+def _definitions(block: Block) -> list[SSAValue]:
+    return [*block.args, *(result for op in block.ops for result in op.results)]
+
+
+def _verify_structure(op: Operation) -> None:
+    if op.next_op is not None and op.has_trait(IsTerminator, value_if_unregistered=False):
+        raise VerifyException("must be the last operation in its block")
+    if isinstance(op, memref.GetGlobalOp):
+        declared = SymbolTable.lookup_symbol(op, op.name_)
+        if not isinstance(declared, memref.GlobalOp):
+            raise VerifyException(f"'{op.name_.string_value()}' does not reference a valid global memref")
+        require(declared.type == op.memref.type, f"must have its global's type, {show(declared.type)}")
+    elif op.name in ("cf.br", "llvm.br"):
+        _require_types(op.operand_types, op.successors[0].arg_types)
+    elif op.name in ("cf.cond_br", "llvm.cond_br"):
+        _require_types(op.operand_types[1:], [t for block in op.successors for t in block.arg_types])
+    if not op.regions or isinstance(op, UnregisteredOp):
+        return
+    if op.has_trait(SymbolTable):
+        _verify_symbols(op)
+    if not op.has_trait(NoTerminator):
+        for block in (block for region in op.regions for block in region.blocks):
+            last = block.last_op
+            require(last is not None and last.has_trait(IsTerminator), "has a block with no terminator")
+    _verify_yields(op)
+
+
+def _verify_symbols(table: Operation) -> None:
+    seen = set()
+    for op in table.regions[0].ops:
+        if isinstance(name := op.get_attr_or_prop("sym_name"), StringAttr):
+            require(name.data not in seen, f"has a redefinition of symbol named '{name.data}'")
+            seen.add(name.data)
+
+
+def _verify_yields(op: Operation) -> None:
+    ends = [block.last_op for region in op.regions for block in region.blocks if block.last_op]
+    if op.name == "scf.while":
+        before, after = ends
+        require(before.name == "scf.condition", "must end its first region in scf.condition")
+        require(after.name == "scf.yield", "must end its second region in scf.yield")
+        _require_types(before.operand_types[1:], op.result_types)
+        _require_types(op.regions[1].block.arg_types, op.result_types)
+        _require_types(op.regions[0].block.arg_types, op.operand_types)
+        _require_types(after.operand_types, op.operand_types)
+    elif op.name in ("scf.if", "scf.for", "scf.execute_region"):
+        require(op.name != "scf.if" or len(ends) == 2 or not op.results, "has results, so needs an else")
+        for end in ends:
+            if end.name == "scf.yield":
+                _require_types(end.operand_types, op.result_types)
+
+
+def _require_types(found: Sequence[Attribute], wanted: Sequence[Attribute]) -> None:
+    if tuple(found) != tuple(wanted):
+        given, expected = (", ".join(map(show, types)) for types in (found, wanted))
+        raise VerifyException(f"passes on ({given}) where ({expected}) is expected")

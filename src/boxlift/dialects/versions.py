@@ -1,0 +1,206 @@
+"""Turns an op as any MLIR from July 2023 to LLVM 22 spells it into LLVM 19's form, as soon as it is read."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import arith as xdsl_arith
+from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IndexType, IntegerAttr, MemRefType, i1, i32, i64
+from xdsl.dialects.llvm import LLVMPointerType
+from xdsl.ir import Operation, SSAValue
+from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, opt_operand_def
+
+from boxlift.dialects import arith, memref
+from boxlift.dialects.definitions import PREDICATE, named
+from boxlift.dialects.nvvm.copies import PrefetchTensorMapOp
+from boxlift.dialects.nvvm.mbarrier import mbarrier_op
+from boxlift.dialects.nvvm.threads import Bare
+
+_SEGMENTS = "operandSegmentSizes"
+_RENAMED_ATTRIBUTES = {
+    "operand_segment_sizes": _SEGMENTS,
+    "gpu.known_block_size": "known_block_size",
+    "gpu.known_grid_size": "known_grid_size",
+}
+
+
+@irdl_op_definition
+class _PrefetchOp(IRDLOperation):
+    name = "nvvm.prefetch"
+
+    descriptor = operand_def(LLVMPointerType)
+    predicate = opt_operand_def(i1)
+
+    assembly_format = f"`tensormap` `,` $descriptor {PREDICATE} attr-dict `:` type(operands)"
+
+
+OTHER_OPS: dict[str, type[Operation]] = {
+    "arith.maxf": xdsl_arith.MaximumfOp,
+    "arith.minf": xdsl_arith.MinimumfOp,
+    "gpu.module_end": named(Bare, "gpu.module_end"),
+    "nvvm.prefetch": _PrefetchOp,
+}
+
+_Upgrade = Callable[[Operation], Sequence[Operation]]
+_UPGRADES: dict[str, _Upgrade] = {}
+
+
+def upgrade(op: Operation) -> tuple[Sequence[Operation], Sequence[SSAValue]]:
+    """The ops that stand for `op`, and the values that stand for its results."""
+    if isinstance(op, IRDLOperation):
+        _sort_properties(op)
+    if isinstance(op, memref.AssumeAlignmentOp):
+        # Since LLVM 21 it returns its operand.
+        new = _replaced(op, memref.AssumeAlignmentOp, keep_results=False)
+        return [new], new.operands[:1]
+    ops = _UPGRADES[op.name](op) if op.name in _UPGRADES else [op]
+    return ops, ops[-1].results if ops else ()
+
+
+def _sort_properties(op: IRDLOperation) -> None:
+    """Which attributes count as properties has changed from release to release."""
+    definition = op.get_irdl_definition()
+    if op.attributes or not op.properties.keys() <= definition.properties.keys():
+        every = {_RENAMED_ATTRIBUTES.get(k, k): v for k, v in (op.attributes | op.properties).items()}
+        op.properties = {key: value for key, value in every.items() if key in definition.properties}
+        op.attributes = {key: value for key, value in every.items() if key not in definition.properties}
+
+
+def _upgrades(*names: str) -> Callable[[_Upgrade], _Upgrade]:
+    def register(function: _Upgrade) -> _Upgrade:
+        _UPGRADES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def _replaced(op: Operation, op_type: type[Operation], *, keep_results: bool = True) -> Operation:
+    operands, op.operands = tuple(op.operands), ()
+    return op_type.create(
+        operands=operands,
+        result_types=op.result_types if keep_results else (),
+        properties=op.properties,
+        attributes=op.attributes,
+    )
+
+
+def _segments(op: Operation) -> list[int]:
+    sizes = op.properties.get(_SEGMENTS)
+    return [int(size) for size in sizes.get_values()] if isinstance(sizes, DenseArrayBase) else []
+
+
+def _set_segments(op: Operation, sizes: Sequence[int]) -> None:
+    op.properties[_SEGMENTS] = DenseArrayBase.from_list(i32, sizes)
+
+
+@_upgrades("gpu.module_end")
+def _drop(op: Operation) -> Sequence[Operation]:
+    return []
+
+
+# How many operands each op had before barriers came in groups, and where the barrier's index now goes.
+_UNGROUPED = {
+    "nvgpu.mbarrier.init": (2, 2),
+    "nvgpu.mbarrier.arrive": (1, 1),
+    "nvgpu.mbarrier.arrive.nocomplete": (2, 1),
+    "nvgpu.mbarrier.arrive.expect_tx": (2, 2),
+    "nvgpu.mbarrier.test.wait": (2, 2),
+    "nvgpu.mbarrier.try_wait.parity": (3, 3),
+}
+
+
+@_upgrades(*_UNGROUPED)
+def _grouped(op: Operation) -> Sequence[Operation]:
+    added: list[Operation] = []
+    operands = list(op.operands)
+    count, position = _UNGROUPED[op.name]
+    if len(operands) == count:
+        added.append(arith.integer(0, IndexType()))
+        operands.insert(position, added[-1].results[0])
+    if op.name.endswith("parity") and len(operands) > 1 and operands[1].type == IndexType():
+        added.append(arith.IndexCastOp(operands[1], i1))
+        operands[1] = added[-1].results[0]
+    op.operands = operands
+    return [*added, op]
+
+
+@_upgrades("nvgpu.tma.async.load")
+def _load_with_barrier_id(op: Operation) -> Sequence[Operation]:
+    if _segments(op):
+        return [op]
+    first = arith.integer(0, IndexType())
+    _set_segments(op, [1, 1, 1, len(op.operands) - 3, 1, 0, 0])
+    op.operands = [*op.operands, first.result]
+    return [first, op]
+
+
+@_upgrades("nvgpu.warpgroup.mma", "nvvm.wgmma.wait.group.sync.aligned")
+def _narrow_group(op: Operation) -> Sequence[Operation]:
+    for key in ("waitGroup", "group"):
+        if isinstance(count := op.properties.get(key), IntegerAttr):
+            op.properties[key] = IntegerAttr(count.value.data, i32)
+    return [op]
+
+
+@_upgrades(*(f"nvvm.mbarrier.{name}" for name in ("init", "inval", "arrive", "arrive.nocomplete")))
+@_upgrades(*(f"nvvm.mbarrier.{name}" for name in ("arrive.expect_tx", "test.wait", "try_wait.parity")))
+def _shared_twin(op: Operation) -> Sequence[Operation]:
+    """LLVM 22 lets the pointer's type say what `.shared` said."""
+    if not op.operands:
+        return [op]
+    return [_replaced(op, mbarrier_op(op.name.removeprefix("nvvm.mbarrier."), op.operands[0].type))]
+
+
+@_upgrades("nvvm.prefetch")
+def _prefetch(op: Operation) -> Sequence[Operation]:
+    op.attributes.pop("tensormap", None)
+    return [_replaced(op, PrefetchTensorMapOp)]
+
+
+@_upgrades("nvvm.cp.async.bulk.tensor.global.shared.cta")
+def _store_without_hint(op: Operation) -> Sequence[Operation]:
+    if len(sizes := _segments(op)) == 5 and not sizes[3]:
+        _set_segments(op, sizes[:3] + sizes[4:])
+    return [op]
+
+
+@_upgrades("nvvm.barrier")
+def _barrier_without_reduction(op: Operation) -> Sequence[Operation]:
+    if (sizes := _segments(op))[2:] == [0]:
+        _set_segments(op, sizes[:2])
+    return [op]
+
+
+@_upgrades("gpu.launch", "gpu.launch_func")
+def _launch_with_clusters(op: Operation) -> Sequence[Operation]:
+    sizes = _segments(op)
+    if op.name == "gpu.launch" and len(sizes) == 8:
+        _set_segments(op, [*sizes[:7], 0, 0, 0, sizes[7]])
+    elif op.name == "gpu.launch_func" and len(sizes) in (9, 10):
+        _set_segments(op, [*sizes[:7], 0, 0, 0, *sizes[7:], 0][:13])
+    return [op]
+
+
+@_upgrades("llvm.call")
+def _call_with_bundles(op: Operation) -> Sequence[Operation]:
+    if not _segments(op):
+        _set_segments(op, [len(op.operands), 0])
+    return [op]
+
+
+@_upgrades("llvm.getelementptr")
+def _gep_with_flags(op: Operation) -> Sequence[Operation]:
+    op.properties.setdefault("noWrapFlags", IntegerAttr(0, i32))
+    return [op]
+
+
+@_upgrades("memref.expand_shape")
+def _expand_with_shape(op: Operation) -> Sequence[Operation]:
+    if op.results and isinstance(result := op.results[0].type, MemRefType):
+        op.properties.setdefault("static_output_shape", DenseArrayBase.from_list(i64, result.get_shape()))
+    return [op]
+
+
+@_upgrades("vector.shuffle")
+def _dense_mask(op: Operation) -> Sequence[Operation]:
+    if isinstance(mask := op.properties.get("mask"), ArrayAttr):
+        op.properties["mask"] = DenseArrayBase.from_list(i64, [lane.value.data for lane in mask])
+    return [op]
