@@ -1,0 +1,197 @@
+"""A computation before fusion: buffers, and strided views of them.
+
+A computed buffer has a dense layout whether or not it is ever stored. Every view is therefore just sizes,
+strides and an offset, and fusion needs to solve no index expression.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from boxlift.hopper.elements import Element
+from boxlift.plan.formula import Formula
+
+_OVERLAP_EFFORT = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """Memory that the caller passes."""
+
+    name: str
+    address: int
+    """Of its first element. A plan depends only on its alignment and on its overlap with other inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """A buffer whose every element is a formula of the elements at the same index of its operands."""
+
+    name: str
+    element: Element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    formula: Formula
+    operands: tuple[View | Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Element `i` of the source lands at index `start + step * i`."""
+
+    source: View
+    start: tuple[int, ...]
+    step: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Patched:
+    """A buffer pieced together from views, as by `cat`. Where patches overlap, the later one holds."""
+
+    name: str
+    element: Element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    patches: tuple[Patch, ...]
+
+
+Derived = Computed | Patched
+Buffer = Input | Derived
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that is known only at the call."""
+
+    source: int
+    element: Element
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and the offset are in elements. `element` may differ from the buffer's, but not in size."""
+
+    buffer: Buffer
+    element: Element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def address(self) -> int:
+        """A derived buffer counts as lying at 0, since the allocator aligns it well enough for anything."""
+        start = self.buffer.address if isinstance(self.buffer, Input) else 0
+        return start + self.offset * self.element.bytes
+
+    @cached_property
+    def bytes(self) -> int:
+        """The data that it holds, not counting broadcasts."""
+        sizes = (size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return self.element.bytes * math.prod(sizes)
+
+    def broadcast(self, shape: tuple[int, ...]) -> View:
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        # `copy_` takes a source with extra leading axes of extent 1, so axes may go as well as come.
+        padded = [0] * len(shape) + own
+        return replace(self, shape=shape, strides=tuple(padded[len(own) :]))
+
+    def narrow(self, axis: int, start: int, size: int) -> View:
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def split(self, axis: int, inner_size: int) -> View:
+        """Turns one axis into an outer and an inner one."""
+        size, stride = self.shape[axis], self.strides[axis]
+        shape = (*self.shape[:axis], size // inner_size, inner_size, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], stride * inner_size, stride, *self.strides[axis + 1 :])
+        return replace(self, shape=shape, strides=strides)
+
+    def take(self, axes: Sequence[int]) -> View:
+        """Keeps these axes, in this order."""
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def unsqueeze(self, axis: int) -> View:
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+        return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
+
+    def coincides(self, other: View) -> bool:
+        """Whether both name the same bytes at every index."""
+        if self.buffer is not other.buffer and not _both_inputs(self, other):
+            return False
+        mine, theirs = (
+            (view.address, view.element.bytes, view.shape, view.broadcast(view.shape).strides)
+            for view in (self, other)
+        )
+        return mine == theirs
+
+    def may_overlap(self, other: View) -> bool:
+        if self.buffer is not other.buffer and not _both_inputs(self, other):
+            return False
+        origin = np.empty(1, np.uint8)
+
+        def outline(view: View) -> np.ndarray:
+            # These arrays are never read: NumPy's solver looks only at their addresses and strides.
+            stride_bytes = (stride * view.element.bytes for stride in view.strides)
+            shape = (2, *view.shape, view.element.bytes)
+            return np.asarray(as_strided(origin, shape, (view.address, *stride_bytes, 1))[1])
+
+        try:
+            return np.shares_memory(outline(self), outline(other), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+
+def _both_inputs(first: View, second: View) -> bool:
+    return isinstance(first.buffer, Input) and isinstance(second.buffer, Input)
+
+
+def whole(buffer: Derived) -> View:
+    return View(buffer, buffer.element, buffer.shape, buffer.strides)
+
+
+def sources(buffer: Derived) -> list[View]:
+    """The views that a buffer is made from."""
+    if isinstance(buffer, Patched):
+        return [patch.source for patch in buffer.patches]
+    return [operand for operand in buffer.operands if isinstance(operand, View)]
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a layout without gaps whose axes, outermost first, are `order`."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def memory_order(view: View) -> tuple[int, ...]:
+    """The axes along which a view really moves, by descending stride. Ties keep their order."""
+    moving = [axis for axis, size in enumerate(view.shape) if size > 1 and view.strides[axis]]
+    return tuple(sorted(moving, key=lambda axis: -view.strides[axis]))
+
+
+def coalesce(leader: View, views: Sequence[View]) -> list[View]:
+    """`views`, all of one shape, in the memory order of `leader` and with as few axes as they allow.
+
+    Axes of extent 1 go, and neighbours that are contiguous in every view merge.
+    """
+    axes = sorted((a for a, size in enumerate(leader.shape) if size > 1), key=lambda a: -leader.strides[a])
+    shape: list[int] = []
+    inner_axes: list[int] = []
+    for axis in axes:
+        size = leader.shape[axis]
+        if shape and all(view.strides[inner_axes[-1]] == view.strides[axis] * size for view in views):
+            shape[-1] *= size
+            inner_axes[-1] = axis
+        else:
+            shape.append(size)
+            inner_axes.append(axis)
+    return [replace(view.take(inner_axes), shape=tuple(shape)) for view in views]

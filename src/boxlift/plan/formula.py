@@ -1,0 +1,281 @@
+"""What a pointwise computation does to one element: a straight line of typed steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+
+import numpy as np
+
+from boxlift.hopper.elements import Element
+
+Number = bool | int | float
+
+
+class Op(StrEnum):
+    """Operands have one type, which is the result's, unless a comment says otherwise."""
+
+    OPERAND = auto()  # the literal is its position among the operands
+    CONSTANT = auto()  # the literal is its bits, so that -0.0 is not 0.0 and NaN equals itself
+    CAST = auto()
+    BITCAST = auto()
+    SELECT = auto()  # a boolean, then the values for true and false
+    EQUAL = auto()  # comparisons give booleans
+    NOT_EQUAL = auto()
+    LESS = auto()
+    LESS_EQUAL = auto()
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()  # integers round toward zero; the divisor is neither 0 nor -1
+    REMAINDER = auto()  # takes the sign of the dividend; divisors as for DIVIDE
+    NEGATE = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHIFT_LEFT = auto()  # by less than the width
+    SHIFT_RIGHT = auto()
+    MINIMUM = auto()  # NaN wins
+    MAXIMUM = auto()
+    # The rest take f32 and f64, and are named as in MLIR's math dialect.
+    ABSF = auto()
+    ACOS = auto()
+    ACOSH = auto()
+    ASIN = auto()
+    ASINH = auto()
+    ATAN = auto()
+    ATAN2 = auto()
+    ATANH = auto()
+    CEIL = auto()
+    COPYSIGN = auto()
+    COS = auto()
+    COSH = auto()
+    ERF = auto()
+    ERFC = auto()
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    FLOOR = auto()
+    FMA = auto()
+    LOG = auto()
+    LOG10 = auto()
+    LOG1P = auto()
+    LOG2 = auto()
+    POWF = auto()
+    ROUNDEVEN = auto()
+    RSQRT = auto()
+    SIN = auto()
+    SINH = auto()
+    SQRT = auto()
+    TAN = auto()
+    TANH = auto()
+    TRUNC = auto()
+
+
+COMPARISONS = frozenset({Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL})
+
+# Rough instruction counts, which only steer how far a kernel unrolls. An op not listed counts 1.
+_COSTS = {
+    **dict.fromkeys([Op.OPERAND, Op.CONSTANT, Op.BITCAST], 0),
+    **dict.fromkeys([Op.DIVIDE, Op.SQRT, Op.EXP, Op.EXP2], 8),
+    **dict.fromkeys([Op.LOG, Op.LOG2, Op.LOG10, Op.LOG1P, Op.EXPM1, Op.TANH, Op.ERF, Op.ERFC], 25),
+    **dict.fromkeys([Op.ACOS, Op.ACOSH, Op.ASIN, Op.ASINH, Op.ATAN, Op.ATAN2, Op.ATANH], 50),
+    **dict.fromkeys([Op.COSH, Op.SINH], 30),
+    **dict.fromkeys([Op.SIN, Op.COS, Op.TAN, Op.POWF, Op.REMAINDER], 120),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    element: Element
+    inputs: tuple[int, ...] = ()
+    """Positions of earlier steps."""
+    literal: int = 0
+
+    @property
+    def constant(self) -> Number:
+        bits = np.array(self.literal, f"u{self.element.bytes}")
+        value: Number = bits.view(self.element.dtype).item()
+        return value
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @property
+    def cost(self) -> int:
+        return sum(_COSTS.get(step.op, 1) for step in self.steps)
+
+    @property
+    def operands(self) -> frozenset[int]:
+        """The positions of the operands that it reads."""
+        return frozenset(step.literal for step in self.steps if step.op is Op.OPERAND)
+
+
+class FormulaBuilder:
+    """Collects steps. An equal step is added only once."""
+
+    def __init__(self) -> None:
+        self._positions: dict[Step, int] = {}
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> Term:
+        position = self._positions.setdefault(step, len(self.steps))
+        if position == len(self.steps):
+            self.steps.append(step)
+        return Term(self, position)
+
+    def operand(self, position: int, element: Element) -> Term:
+        return self.add(Step(Op.OPERAND, element, literal=position))
+
+    def constant(self, value: Number, element: Element) -> Term:
+        """`value` converted as C would: integers wrap, and floats round."""
+        with np.errstate(all="ignore"):
+            converted = np.array(value).astype(element.dtype)
+        return self.add(Step(Op.CONSTANT, element, literal=int(converted.view(f"u{element.bytes}"))))
+
+    def inline(self, formula: Formula, operands: Sequence[Term] | Mapping[int, Term]) -> list[Term]:
+        """The results of `formula`, applied to terms of this builder."""
+        terms: list[Term] = []
+        for step in formula.steps:
+            if step.op is Op.OPERAND:
+                terms.append(operands[step.literal])
+            else:
+                terms.append(self.add(replace(step, inputs=tuple(terms[i].position for i in step.inputs))))
+        return [terms[i] for i in formula.results]
+
+    def finish(self, results: Sequence[Term]) -> Formula:
+        """The steps that `results` need."""
+        live = {term.position for term in results}
+        for position in reversed(range(len(self.steps))):
+            if position in live:
+                live.update(self.steps[position].inputs)
+        moved = {old: new for new, old in enumerate(sorted(live))}
+        kept = (self.steps[old] for old in moved)
+        steps = tuple(replace(step, inputs=tuple(moved[i] for i in step.inputs)) for step in kept)
+        return Formula(steps, tuple(moved[term.position] for term in results))
+
+
+@dataclass(frozen=True)
+class Term:
+    """One step's value. Its operators add steps, and give a Python number the term's own type."""
+
+    builder: FormulaBuilder
+    position: int
+
+    @property
+    def step(self) -> Step:
+        return self.builder.steps[self.position]
+
+    @property
+    def element(self) -> Element:
+        return self.step.element
+
+    @property
+    def constant(self) -> Number | None:
+        """The value, if it is known when compiling."""
+        return self.step.constant if self.step.op is Op.CONSTANT else None
+
+    def like(self, value: Term | Number) -> Term:
+        return value if isinstance(value, Term) else self.builder.constant(value, self.element)
+
+    def apply(self, op: Op, *others: Term | Number) -> Term:
+        inputs = [self, *map(self.like, others)]
+        assert all(term.element is self.element for term in inputs), f"{op} of mixed types"
+        element = Element.BOOL if op in COMPARISONS else self.element
+        return self.builder.add(Step(op, element, tuple(term.position for term in inputs)))
+
+    def cast(self, element: Element) -> Term:
+        if element is self.element:
+            return self
+        ends = {element, self.element}
+        if Element.F32 not in ends and Element.F32 in map(opmath, ends):
+            # As in PyTorch, every conversion to or from a 16-bit float passes through f32.
+            return self._converted(Element.F32).cast(element)
+        return self._converted(element)
+
+    def _converted(self, element: Element) -> Term:
+        if (value := self.constant) is not None:
+            return self.builder.constant(value, element)
+        return self.builder.add(Step(Op.CAST, element, (self.position,)))
+
+    def bitcast(self, element: Element) -> Term:
+        if element is self.element:
+            return self
+        if Element.BOOL in (element, self.element):
+            return self.cast(element)
+        return self.builder.add(Step(Op.BITCAST, element, (self.position,)))
+
+    def select(self, if_true: Term | Number, if_false: Term | Number) -> Term:
+        typed = if_true if isinstance(if_true, Term) else if_false
+        assert isinstance(typed, Term), "one side must give the type"
+        inputs = self, typed.like(if_true), typed.like(if_false)
+        return self.builder.add(Step(Op.SELECT, typed.element, tuple(term.position for term in inputs)))
+
+    def equals(self, other: Term | Number) -> Term:
+        return self.apply(Op.EQUAL, other)
+
+    def differs(self, other: Term | Number) -> Term:
+        return self.apply(Op.NOT_EQUAL, other)
+
+    def __lt__(self, other: Term | Number) -> Term:
+        return self.apply(Op.LESS, other)
+
+    def __le__(self, other: Term | Number) -> Term:
+        return self.apply(Op.LESS_EQUAL, other)
+
+    def __gt__(self, other: Term | Number) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: Term | Number) -> Term:
+        return self.like(other) <= self
+
+    def __add__(self, other: Term | Number) -> Term:
+        return self.apply(Op.ADD, other)
+
+    def __sub__(self, other: Term | Number) -> Term:
+        return self.apply(Op.SUBTRACT, other)
+
+    def __rsub__(self, other: Number) -> Term:
+        return self.like(other) - self
+
+    def __mul__(self, other: Term | Number) -> Term:
+        return self.apply(Op.MULTIPLY, other)
+
+    def __truediv__(self, other: Term | Number) -> Term:
+        return self.apply(Op.DIVIDE, other)
+
+    def __rtruediv__(self, other: Number) -> Term:
+        return self.like(other) / self
+
+    def __and__(self, other: Term | Number) -> Term:
+        return self.apply(Op.AND, other)
+
+    def __or__(self, other: Term | Number) -> Term:
+        return self.apply(Op.OR, other)
+
+    def __xor__(self, other: Term | Number) -> Term:
+        return self.apply(Op.XOR, other)
+
+    def __neg__(self) -> Term:
+        return self.apply(Op.NEGATE)
+
+    def __invert__(self) -> Term:
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no truth value when compiling: use `select`")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def opmath(element: Element) -> Element:
+    """The type in which arithmetic on `element` is done."""
+    if element is Element.BOOL:
+        return Element.U8
+    return Element.F32 if element.is_float and element.bytes < Element.F32.bytes else element

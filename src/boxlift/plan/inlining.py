@@ -1,0 +1,221 @@
+"""Rewrites "store this view of a derived buffer" as loop nests that read only stored memory.
+
+A view's offset and strides are read as digits in the layout of its buffer. That gives the buffer's index
+as an affine function of the loop indices, and so the strides of everything the buffer is made from. Where
+a digit would carry, as in a reshape of a permuted view, a loop axis is split; where the index crosses from
+one patch into another, the loops are cut in two. No index is ever divided at run time.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from boxlift.plan.buffers import (
+    Buffer,
+    Computed,
+    Derived,
+    Input,
+    Patch,
+    Patched,
+    Scalar,
+    View,
+    coalesce,
+    memory_order,
+    whole,
+)
+from boxlift.plan.formula import Term
+from boxlift.plan.nest import MAX_OPERANDS, Nest, NestBuilder
+
+MAX_PIECES = 64
+"""A consumer is cut into at most this many nests before the patched buffer is stored instead."""
+
+
+@dataclass
+class NeedsStoring(Exception):
+    """A buffer has to exist in memory: no strides express how it is read, or it has too many operands."""
+
+    buffer: Derived
+
+
+@dataclass
+class _Split(Exception):
+    axis: int
+    inner_size: int
+
+
+@dataclass
+class _Cut(Exception):
+    axis: int
+    position: int
+    buffer: Patched
+
+
+@dataclass(frozen=True)
+class _Index:
+    """One coordinate of a buffer: `start` plus each loop index times its step."""
+
+    start: int
+    steps: tuple[int, ...]
+    last: int
+
+    @property
+    def outermost_axis(self) -> int:
+        return max(range(len(self.steps)), key=self.steps.__getitem__)
+
+
+def inline(value: View, destination: View, stored: Container[Buffer]) -> Iterator[Nest]:
+    """Nests that together write `value` to `destination`, loading inputs and `stored` buffers only."""
+    pending, pieces = [(value, destination)], 1
+    while pending:
+        source, target = pending.pop()
+        try:
+            yield _Inliner(stored, destination.buffer).nest(source, target)
+        except _Split as split:
+            pending.append(
+                (source.split(split.axis, split.inner_size), target.split(split.axis, split.inner_size))
+            )
+        except _Cut as cut:
+            pieces += cut.buffer is not destination.buffer
+            if pieces > MAX_PIECES:
+                raise NeedsStoring(cut.buffer) from None
+            for start, size in (cut.position, source.shape[cut.axis] - cut.position), (0, cut.position):
+                pending.append((source.narrow(cut.axis, start, size), target.narrow(cut.axis, start, size)))
+
+
+class _Inliner:
+    def __init__(self, stored: Container[Buffer], being_written: Buffer) -> None:
+        self._stored = stored
+        self._being_written = being_written
+        self._builder = NestBuilder()
+        self._terms: dict[View, Term] = {}
+        self._operands: dict[Term, frozenset[int]] = {}
+
+    def nest(self, source: View, target: View) -> Nest:
+        return self._builder.finish([self._read(source)], [target])
+
+    def _read(self, view: View) -> Term:
+        view = view.broadcast(view.shape)
+        if view not in self._terms:
+            buffer = view.buffer
+            if isinstance(buffer, Input) or (buffer in self._stored and buffer is not self._being_written):
+                term = self._operand(view)
+            elif isinstance(buffer, Computed):
+                term = self._compute(buffer, view)
+            else:
+                term = self._read(_patch_source(buffer, view))
+            self._terms[view] = term.bitcast(view.element)
+            self._operands[self._terms[view]] = self._operands[term]
+        return self._terms[view]
+
+    def _operand(self, operand: View | Scalar) -> Term:
+        term = self._builder.operand(operand)
+        self._operands[term] = frozenset([term.position])
+        return term
+
+    def _compute(self, buffer: Computed, view: View) -> Term:
+        own = whole(buffer)
+        layout, *views = coalesce(own, [own, *(op for op in buffer.operands if isinstance(op, View))])
+        indices = _indices(buffer, layout, view)
+        loaded = (self._read(_compose(operand, indices, view.shape)) for operand in views)
+        terms = [next(loaded) if isinstance(op, View) else self._operand(op) for op in buffer.operands]
+        operands = frozenset[int]().union(*(self._operands[term] for term in terms))
+        if len(operands) >= MAX_OPERANDS:
+            needs = {op: len(self._operands[term]) for op, term in zip(buffer.operands, terms, strict=True)}
+            widest = max(needs, key=needs.__getitem__)
+            assert isinstance(widest, View) and not isinstance(widest.buffer, Input)
+            raise NeedsStoring(widest.buffer)
+        (result,) = self._builder.formula.inline(buffer.formula, terms)
+        self._operands[result] = operands
+        return result
+
+
+def _indices(buffer: Derived, layout: View, view: View) -> list[_Index]:
+    """Each coordinate of the dense `layout`, as `view` walks through it."""
+    order = memory_order(layout)
+
+    def digits(position: int) -> list[int]:
+        found = [0] * len(layout.shape)
+        for axis in order:
+            found[axis], position = divmod(position, layout.strides[axis])
+        return found
+
+    steps_by_loop = [digits(stride) for stride in view.strides]
+    indices = []
+    for axis, start in enumerate(digits(view.offset)):
+        steps = tuple(loop_steps[axis] for loop_steps in steps_by_loop)
+        reach = sum(step * (size - 1) for step, size in zip(steps, view.shape, strict=True))
+        indices.append(_Index(start, steps, start + reach))
+    for axis in reversed(order):
+        index = indices[axis]
+        if index.last >= layout.shape[axis]:
+            loop = index.outermost_axis
+            period, uneven = divmod(layout.shape[axis], index.steps[loop])
+            if uneven or not 1 < period < view.shape[loop] or view.shape[loop] % period:
+                raise NeedsStoring(buffer)
+            raise _Split(loop, period)
+    return indices
+
+
+def _compose(operand: View, indices: Sequence[_Index], shape: tuple[int, ...]) -> View:
+    """`operand` at `indices`, as a view with the shape of the loops."""
+    terms = list(zip(indices, operand.strides, strict=True))
+    strides = tuple(sum(index.steps[loop] * stride for index, stride in terms) for loop in range(len(shape)))
+    offset = operand.offset + sum(index.start * stride for index, stride in terms)
+    return replace(operand, shape=shape, strides=strides, offset=offset)
+
+
+def _patch_source(buffer: Patched, view: View) -> View:
+    indices = _indices(buffer, whole(buffer), view)
+    for patch in reversed(buffer.patches):
+        if (inside := _within(buffer, patch, indices, view.shape)) is not None:
+            return _compose(patch.source, inside, view.shape)
+    raise AssertionError(f"the patches of {buffer.name} leave a gap")
+
+
+def _within(
+    buffer: Patched, patch: Patch, indices: Sequence[_Index], shape: tuple[int, ...]
+) -> list[_Index] | None:
+    """`indices` in the patch's own coordinates if they all lie in it, and None if none does."""
+    spans = [
+        range(start, start + (size - 1) * step + 1, step if size > 1 else 1)
+        for start, size, step in zip(patch.start, patch.source.shape, patch.step, strict=True)
+    ]
+    pairs = list(zip(indices, spans, strict=True))
+    if any(not span or index.last < span.start or index.start >= span.stop for index, span in pairs):
+        return None
+    inside = []
+    for index, span in pairs:
+        for edge in span.start, span.stop:
+            if index.start < edge <= index.last:
+                raise _cut_at(buffer, index, edge, shape)
+        if not _on_lattice(buffer, index, span, shape):
+            return None
+        steps = tuple(step // span.step for step in index.steps)
+        inside.append(_Index(span.index(index.start), steps, span.index(index.last)))
+    return inside
+
+
+def _cut_at(buffer: Patched, index: _Index, edge: int, shape: tuple[int, ...]) -> Exception:
+    """Parts the loops where `index` reaches `edge`."""
+    loop = index.outermost_axis
+    step = index.steps[loop]
+    inner_last = index.last - step * (shape[loop] - 1)
+    position = -((inner_last - edge) // step)
+    # At 0 the edge runs through the first slice: set that slice apart, and an inner loop is cut next.
+    return _Cut(loop, max(position, 1), buffer)
+
+
+def _on_lattice(buffer: Patched, index: _Index, span: range, shape: tuple[int, ...]) -> bool:
+    """Whether an index that stays between a patch's edges always hits it, or never does."""
+    drifting = [loop for loop, step in enumerate(index.steps) if step % span.step]
+    if not drifting:
+        return index.start in span
+    loop = drifting[0]
+    size = shape[loop]
+    if len(drifting) > 1 or index.steps[loop] != 1:
+        raise _Cut(loop, size // 2, buffer) if size <= span.step else NeedsStoring(buffer)
+    if size > span.step:
+        raise _Cut(loop, size - size % span.step, buffer) if size % span.step else _Split(loop, span.step)
+    first_hit = (span.start - index.start) % span.step
+    if first_hit >= size:
+        return False
+    raise _Cut(loop, max(first_hit, 1), buffer)

@@ -1,0 +1,106 @@
+"""Whether an access goes through TMA or by pointer, and why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from boxlift.errors import Finding
+from boxlift.hopper import limits, map_rules
+from boxlift.plan.buffers import View, memory_order
+
+STREAMED_BYTES = 1 << 20
+"""By default, an operand that needs no transpose uses TMA from this size on."""
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    use_tensor_descriptor: bool | None = None
+    transpose_discontiguous_tensor_descriptor: bool = True
+
+
+@dataclass(frozen=True)
+class Access:
+    """A view in one role, on the axes of a nest that is already in its own order."""
+
+    view: View
+    is_store: bool
+    axes: tuple[int, ...]
+    """Those that it moves along, in memory order."""
+
+    @classmethod
+    def of(cls, view: View, *, is_store: bool) -> "Access":
+        return cls(view, is_store, memory_order(view))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """`axes` as a permutation, with the dropped axes not counted. A scalar keeps one axis."""
+        kept = sorted(self.axes)
+        return tuple(kept.index(axis) for axis in self.axes) or (0,)
+
+    @property
+    def transposed(self) -> bool:
+        return list(self.axes) != sorted(self.axes)
+
+    @property
+    def crosswise(self) -> bool:
+        """Whether the transpose changes the innermost axis, so that threads have to trade elements."""
+        return bool(self.axes) and self.axes[-1] != max(self.axes)
+
+    @property
+    def broadcast(self) -> bool:
+        return len(self.axes) < sum(size > 1 for size in self.view.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.take(self.axes).shape or (1,)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.view.take(self.axes).strides or (1,)
+
+    @property
+    def pointer_width(self) -> int:
+        """The most neighbours that one aligned load or store can always move."""
+        if not self.axes or self.strides[-1] != 1:
+            return 1
+        element_bytes = self.view.element.bytes
+        alignments = limits.MAX_ACCESS_BYTES | self.view.address
+        for stride in self.strides[:-1]:
+            alignments |= stride * element_bytes
+        return max((alignments & -alignments) // element_bytes, 1)
+
+
+@dataclass(frozen=True)
+class Choice:
+    tma: bool
+    reason: str
+
+
+def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> Choice:
+    """`exchanging` says that some access of the nest is crosswise, so all pass through shared memory."""
+    if options.use_tensor_descriptor is False:
+        return Choice(False, "use_tensor_descriptor is False")
+    if access.transposed and not options.transpose_discontiguous_tensor_descriptor:
+        return Choice(False, "it is permuted, and transpose_discontiguous_tensor_descriptor is False")
+    if findings := list(_findings(access)):
+        return Choice(False, "; ".join(f"{finding.rule}: {finding.problem}" for finding in findings))
+    if options.use_tensor_descriptor:
+        return Choice(True, "legal, and use_tensor_descriptor is True")
+    if access.crosswise:
+        return Choice(True, "transposed, so its tile is swizzled on the way")
+    if access.broadcast:
+        return Choice(False, "broadcast, so pointer loads find it in the cache")
+    if exchanging:
+        return Choice(True, "its tile meets a transposed one in shared memory")
+    if access.view.bytes >= STREAMED_BYTES:
+        return Choice(True, "large and streamed")
+    return Choice(False, f"{access.view.bytes} bytes are too few to repay a descriptor")
+
+
+def _findings(access: Access) -> Iterator[Finding]:
+    element_bytes = access.view.element.bytes
+    dims = access.shape[::-1]
+    inner_stride, *outer_strides = (stride * element_bytes for stride in reversed(access.strides))
+    yield from map_rules.inner_stride_findings(dims[0], inner_stride, element_bytes)
+    yield from map_rules.tensor_findings(access.view.address, dims, outer_strides, element_bytes)
+    if access.is_store:
+        yield from map_rules.store_findings(dims[0], element_bytes)
