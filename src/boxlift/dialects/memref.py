@@ -19,6 +19,7 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
+from xdsl.dialects.memref import AllocaOp, AllocOp, DimOp, GetGlobalOp, SubviewOp, ViewOp
 from xdsl.dialects.utils import DynamicIndexList
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
