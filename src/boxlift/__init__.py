@@ -1,5 +1,6 @@
 """A compiler for Hopper's tile copies (TMA) and mbarriers, and an emulator for the PTX it emits."""
 
+from boxlift.emulator import emulate
 from boxlift.errors import BoxliftError, InternalError, KernelFault, TensorMapError, UnsupportedError
 from boxlift.hopper.tensor_map import TensorMap
 
@@ -10,4 +11,5 @@ __all__ = [
     "TensorMap",
     "TensorMapError",
     "UnsupportedError",
+    "emulate",
 ]

@@ -33,6 +33,8 @@ class FaultKind(StrEnum):
     OUT_OF_BOUNDS = "out-of-bounds"
     MISALIGNED = "misaligned"
     UNINITIALIZED = "uninitialized"
+    TRAP = "trap"
+    """The kernel stopped itself, by a failed assertion or a `trap`."""
 
 
 class KernelFault(BoxliftError):

@@ -1,0 +1,106 @@
+"""Vector clocks for the threads of a cluster.
+
+Time is a count of the cohort's events. A clock has a column for each *agent*, holding the time up to which
+that agent's accesses are known to be over. Threads that have synchronized share one clock, and each adds to
+it only what it knows about itself, so a barrier costs one vector and not one for each thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+
+from boxlift.emulator.ptx.types import Array
+
+ALWAYS = np.iinfo(np.int32).max
+
+
+class Kind(IntEnum):
+    """Each thread has one column of each kind. The columns of warpgroups and mbarriers follow them all."""
+
+    THREAD = 0
+    COPY = 1
+    """Its cp.async operations."""
+    PROXIED_THREAD = 2
+    PROXIED_COPY = 3
+    """Those two, as far as a proxy fence for shared memory has followed them."""
+    PROXIED_GLOBAL = 4
+    FLUSHED = 5
+    """Its accesses, as far as a memory fence has followed them."""
+    BULK_READ = 6
+    BULK_WRITE = 7
+    INIT = 8
+    """Its mbarrier.init operations, which have a fence of their own."""
+    PROGRESS = 9
+    """How far it has run. Even a relaxed arrival tells that."""
+
+
+@dataclass(frozen=True)
+class Clocks:
+    """Immutable, so that a log can keep it."""
+
+    lanes: int
+    rows: Array
+    view: Array
+    """The row of each lane."""
+    own: Array
+    """By column: what a thread knows of itself. Zero for the columns that are no thread's."""
+
+    @staticmethod
+    def initial(lanes: int, extra_columns: int) -> Clocks:
+        own = np.zeros(len(Kind) * lanes + extra_columns, np.int32)
+        for kind in (Kind.THREAD, Kind.INIT, Kind.PROGRESS):
+            own[kind * lanes : (kind + 1) * lanes] = ALWAYS
+        return Clocks(lanes, np.zeros((1, len(own)), np.int32), np.zeros(lanes, np.intp), own)
+
+    def span(self, kind: Kind) -> slice:
+        return slice(kind * self.lanes, (kind + 1) * self.lanes)
+
+    def knows(self, lanes: Array, agents: Array | int, times: Array | int) -> Array:
+        known: Array = self.rows[self.view[lanes], agents] >= times
+        if not known.all():
+            known = known | ((agents % self.lanes == lanes) & (self.own[agents] >= times))
+        return known
+
+    def views(self, lanes: Array) -> Array:
+        return np.flatnonzero(np.bincount(self.view[lanes]))
+
+    def joined(self, lanes: Array, now: int) -> Array:
+        """All that any of the lanes knows."""
+        clock: Array = self.rows[self.views(lanes)].max(axis=0)
+        size = len(Kind) * self.lanes
+        theirs, own = clock[:size].reshape(len(Kind), -1), self.own[:size].reshape(len(Kind), -1)
+        chosen = lanes if lanes[-1] - lanes[0] >= len(lanes) else slice(lanes[0], lanes[-1] + 1)
+        theirs[:, chosen] = np.maximum(theirs[:, chosen], np.minimum(own[:, chosen], now))
+        return clock
+
+    def changed(self, lanes: Array, change: Callable[[Array], Array]) -> Clocks:
+        """Gives the lanes new rows, made from a copy of their old ones."""
+        views = self.views(lanes)
+        return self.assigned(lanes, change(self.rows[views]), np.searchsorted(views, self.view[lanes]))
+
+    def assigned(self, lanes: Array, rows: Array, choice: Array | int) -> Clocks:
+        view = self.view.copy()
+        view[lanes] = len(self.rows) + choice
+        used = np.bincount(view, minlength=len(self.rows) + len(rows)) > 0
+        kept = np.concatenate([self.rows[used[: len(self.rows)]], rows[used[len(self.rows) :]]])
+        return Clocks(self.lanes, kept, (np.cumsum(used) - 1)[view], self.own)
+
+    def advanced(self, kind: Kind, lanes: Array, times: Array | int) -> Clocks:
+        """The lanes learn something about their own column."""
+        own, columns = self.own.copy(), kind * self.lanes + lanes
+        own[columns] = np.maximum(own[columns], times)
+        return replace(self, own=own)
+
+    def fenced(self, lanes: Array, source: Kind, target: Kind, now: int) -> Clocks:
+        """A fence covers all that its thread knows of, whichever thread did it."""
+
+        def cover(rows: Array) -> Array:
+            np.maximum(rows[:, self.span(target)], rows[:, self.span(source)], out=rows[:, self.span(target)])
+            return rows
+
+        own = np.minimum(self.own[source * self.lanes + lanes], now)
+        return self.changed(lanes, cover).advanced(target, lanes, own)

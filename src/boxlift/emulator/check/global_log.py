@@ -1,0 +1,99 @@
+"""A log of the accesses to global memory, judged when the launch is over.
+
+Logging is cheap, as an instruction's footprint is mostly one pattern and a base for each cluster. Judging
+first finds the few bytes that several parties touch, and replays only the accesses to those.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.check.clocks import Clocks, Kind
+from boxlift.emulator.machine.geometry import Geometry
+from boxlift.emulator.machine.global_memory import Footprint, GlobalMemory
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import Site
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.strand import Strand
+
+
+class Access(NamedTuple):
+    """The semantics of an instruction's accesses."""
+
+    reads: bool = False
+    writes: bool = False
+    strong: bool = False
+    """Atomic or volatile. Two such accesses do not race."""
+    acquires: bool = False
+    releases: bool = False
+    cta_scope: bool = False
+    asynchronous: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    footprint: Footprint
+    access: Access
+    site: Site
+    clusters: Array
+    time: int
+    clocks: Clocks
+    agent: Kind | int
+    """A kind of column, of which each lane has its own; or one column for all."""
+    values: Array | None
+
+    @property
+    def strong(self) -> bool:
+        return self.access.strong and not self.access.cta_scope
+
+    def agents(self, lanes: Array) -> Array:
+        return (
+            self.agent * self.clocks.lanes + lanes
+            if isinstance(self.agent, Kind)
+            else np.full_like(lanes, self.agent)
+        )
+
+    def flattened(self) -> tuple[Array, Array, Array]:
+        """The address, cluster and lane of every access."""
+        footprint = self.footprint
+        if footprint.rows is not None:
+            return footprint.offsets, self.clusters[footprint.rows], footprint.lanes
+        shape = len(self.clusters), len(footprint.offsets)
+        addresses = np.broadcast_to(footprint.addresses(), shape).ravel()
+        return addresses, self.clusters.repeat(shape[1]), np.tile(footprint.lanes, shape[0])
+
+
+class Fence(NamedTuple):
+    clusters: Array
+    lanes: Array
+    time: int
+
+
+class GlobalLog:
+    def __init__(self, geometry: Geometry, memory: GlobalMemory) -> None:
+        self.geometry = geometry
+        self.memory = memory
+        self.entries: list[Entry] = []
+        self.fences: list[Fence] = []
+
+    def record(
+        self,
+        strand: Strand,
+        footprint: Footprint,
+        access: Access,
+        values: Array | None = None,
+        agent: Kind | int = Kind.THREAD,
+    ) -> None:
+        """An access by another agent belongs to the checker's latest event."""
+        cohort, checker = strand.cohort, strand.cohort.checker
+        assert checker
+        if checker.imagining:
+            return
+        time = checker.tick(strand) if agent is Kind.THREAD else checker.now
+        self.entries.append(
+            Entry(footprint, access, strand.op.site, cohort.clusters, time, checker.clocks, agent, values)
+        )

@@ -1,0 +1,229 @@
+"""Checks that each mbarrier operation would meet the same phase under any schedule.
+
+Copies land at once in the emulator, and waiters wake promptly. These rules catch what a slow copy or a slow
+thread would do instead.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.check.clocks import Kind
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import Mention
+from boxlift.errors import FaultKind, UnsupportedError
+from boxlift.hopper.limits import WARP_THREADS
+
+if TYPE_CHECKING:
+    from boxlift.emulator.check.checker import Checker
+    from boxlift.emulator.machine.mbarriers import MBarrier
+    from boxlift.emulator.machine.strand import Strand
+
+
+class Completed(NamedTuple):
+    clock: Array
+    time: int
+    arrivals: Array | None
+    """When each lane arrived; None if copies took part, whose end only a wait can prove."""
+    expected_bytes: int
+
+
+@dataclass
+class History:
+    """Arrays indexed by lane hold the time of that lane's last such operation."""
+
+    column: int
+    init_lane: int
+    init_time: int
+    uses: Array
+    clock: Array
+    arrivals: Array
+    waits: Array
+    """Those that saw the last completed phase."""
+    announcements: Array
+    """Of bytes, by an expect_tx that is no arrival."""
+    arrivers_progress: Array
+    last_copy: int = 0
+    last: Completed | None = None
+    before_last: Completed | None = None
+
+
+def _checker(strand: Strand) -> Checker:
+    assert strand.cohort.checker
+    return strand.cohort.checker
+
+
+def _late(times: Array, progress: Array) -> Array:
+    """The lanes whose operation may be still to come. Any lane vouches for its warp."""
+    return np.flatnonzero(times > progress.reshape(-1, WARP_THREADS).max(axis=1).repeat(WARP_THREADS))
+
+
+class Phases:
+    def __init__(self) -> None:
+        self._histories: dict[int, History] = {}
+
+    def copy(self) -> Phases:
+        return copy.deepcopy(self)
+
+    def column(self, barrier: MBarrier) -> int:
+        """The agent that stands for the copies that complete on the barrier."""
+        return self._histories[barrier.index].column
+
+    def init(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        checker = _checker(strand)
+        if live := strand.cohort.mbarriers.get(barrier.index):
+            fix = "initialize it from one thread only, and run mbarrier.inval before initializing it again"
+            raise live.misuse(strand, lanes, "is initialized while it is live", fix, live.origin)
+        former = self._histories.get(barrier.index)
+        column = former.column if former else checker.first_barrier_column + len(self._histories)
+        if column >= len(checker.clocks.own):
+            raise UnsupportedError(
+                f"{barrier.init}: the checker tracks at most {len(self._histories)} mbarriers here"
+            )
+        now = checker.tick(strand, lanes)
+        checker.shared.claim(strand, barrier.index, lanes, live=True)
+        by_lane = np.zeros((5, checker.geometry.lanes), np.int32)
+        clock = np.zeros_like(checker.clocks.own)
+        self._histories[barrier.index] = History(column, int(lanes[0]), now, by_lane[0], clock, *by_lane[1:])
+
+    def use(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        history.uses[lanes] = checker.tick(strand, lanes)
+        agent = Kind.INIT * checker.geometry.lanes + history.init_lane
+        if not (known := checker.clocks.knows(lanes, agent, history.init_time)).all():
+            cohort = strand.cohort
+            raise strand.fault(
+                FaultKind.RACE,
+                f"the mbarrier at {cohort.name_shared(barrier.index)} may be used before it is initialized",
+                "put a CTA barrier after mbarrier.init; for another CTA's use, fence.mbarrier_init and "
+                "a cluster barrier",
+                checker.mention(cohort, agent, history.init_time, "the init, by"),
+                by=cohort.name(lanes[~known]),
+            )
+        if checker.geometry.ctas > 1:
+            rank = barrier.index // strand.cohort.grid.shared_stride
+            if (remote := lanes[checker.geometry.rank[lanes] != rank]).size:
+                checker.visit(
+                    strand, np.full(len(remote), rank), remote, checker.column(Kind.PROGRESS, remote)
+                )
+
+    def invalidate(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        clock = checker.release(lanes)
+        if (late := _late(history.uses, clock[checker.clocks.span(Kind.PROGRESS)])).size:
+            other = self._mention(strand, history.uses, late, "a use that may come later, by")
+            raise barrier.misuse(
+                strand, lanes, "is invalidated while in use", "put a CTA barrier first", other
+            )
+        if clock[history.column] < history.last_copy:
+            other = checker.mention(strand.cohort, history.column, history.last_copy, "the copy, by")
+            raise barrier.misuse(
+                strand, lanes, "is invalidated with a copy in flight", "wait for it first", other
+            )
+        checker.shared.claim(strand, barrier.index, lanes, live=False)
+
+    def announce(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        self._require_current(strand, barrier, lanes, "an expect_tx")
+        self._histories[barrier.index].announcements[lanes] = _checker(strand).now
+
+    def arrive(self, strand: Strand, barrier: MBarrier, lanes: Array, clock: Array) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        self._require_current(strand, barrier, lanes, "an arrival")
+        if history.last and not history.waits.any():
+            problem = (
+                f"gets an arrival for phase {barrier.phase} before any wait has seen phase "
+                f"{barrier.phase - 1} end"
+            )
+            fix = (
+                "check the init count against the threads that arrive, and make them wait before "
+                "they arrive again"
+            )
+            raise barrier.misuse(strand, lanes, problem, fix, barrier.origin)
+        history.arrivals[lanes] = checker.now
+        np.maximum(history.clock, clock, out=history.clock)
+        np.maximum(
+            history.arrivers_progress,
+            clock[checker.clocks.span(Kind.PROGRESS)],
+            out=history.arrivers_progress,
+        )
+
+    def deliver(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        self._require_current(strand, barrier, lanes, "the bytes of this copy")
+        history.last_copy = checker.now
+        np.maximum(history.clock, checker.release(lanes), out=history.clock)
+
+    def complete(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        if (late := _late(history.waits, history.clock[checker.clocks.span(Kind.PROGRESS)])).size:
+            problem = f"can end phase {barrier.phase} before a waiter has seen the one before, and so lap it"
+            fix = "let the next phase depend on every waiter, through a CTA barrier or an 'empty' mbarrier"
+            other = self._mention(strand, history.waits, late, "the wait that can be lapped, by")
+            raise barrier.misuse(strand, lanes, problem, fix, other)
+        if (late := _late(history.announcements, history.arrivers_progress)).size:
+            problem = f"can end phase {barrier.phase} before its bytes are expected"
+            other = self._mention(
+                strand, history.announcements, late, "the expect_tx that no arrival follows, by"
+            )
+            raise barrier.misuse(strand, lanes, problem, "use mbarrier.arrive.expect_tx", other)
+        history.clock[history.column] = checker.now
+        copied = history.last_copy > (history.last.time if history.last else 0)
+        done = Completed(
+            history.clock, checker.now, None if copied else history.arrivals.copy(), barrier.expected_bytes
+        )
+        history.before_last, history.last, history.clock = history.last, done, np.zeros_like(history.clock)
+        history.arrivals[:] = history.waits[:] = history.announcements[:] = 0
+
+    def wait(self, strand: Strand, barrier: MBarrier, lanes: Array, *, by_parity: bool) -> None:
+        """The wait has returned true."""
+        checker, history = _checker(strand), self._histories[barrier.index]
+        if by_parity and (early := self._unaware(checker, history, history.before_last, lanes)).size:
+            problem = (
+                f"is awaited for phase {barrier.phase - 1}, but the same parity passes until the "
+                "phase before ends"
+            )
+            raise barrier.misuse(strand, early, problem, "wait for every phase in turn, and check the parity")
+        history.waits[lanes] = checker.now
+        if history.last:
+            checker.acquire(lanes, history.last.clock)
+
+    def _require_current(self, strand: Strand, barrier: MBarrier, lanes: Array, what: str) -> None:
+        checker, history = _checker(strand), self._histories[barrier.index]
+        if history.last and (early := self._unaware(checker, history, history.last, lanes)).size:
+            problem = (
+                f"may count {what} towards phase {barrier.phase - 1} or {barrier.phase}, depending on timing"
+            )
+            fix = "check the init count, and wait for each phase to end before feeding the next"
+            if history.last.expected_bytes:
+                problem += f" (phase {barrier.phase - 1} expects {history.last.expected_bytes} bytes)"
+                fix = (
+                    "expect the bytes of all the phase's copies, and wait for it to end before "
+                    "feeding the next"
+                )
+            other = checker.mention(
+                strand.cohort, history.column, history.last.time, "can end the earlier phase, by"
+            )
+            raise barrier.misuse(strand, early, problem, fix, other)
+
+    def _unaware(self, checker: Checker, history: History, phase: Completed | None, lanes: Array) -> Array:
+        """Those of the lanes that cannot tell that the phase is over."""
+        if phase is None:
+            return lanes[:0]
+        lanes = lanes[~checker.clocks.knows(lanes, history.column, phase.time)]
+        if phase.arrivals is None or not lanes.size:
+            return lanes
+        arrivers = np.flatnonzero(phase.arrivals)
+        known = checker.clocks.knows(
+            lanes[:, None], checker.column(Kind.PROGRESS, arrivers), phase.arrivals[arrivers]
+        )
+        unaware: Array = lanes[~known.all(axis=1)]
+        return unaware
+
+    def _mention(self, strand: Strand, times: Array, lanes: Array, role: str) -> Mention:
+        event = _checker(strand).events[times[lanes[0]]]
+        assert event
+        return Mention(event.site, f"{role} {strand.cohort.name(lanes[times[lanes] == times[lanes[0]]])}")

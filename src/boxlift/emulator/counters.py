@@ -1,0 +1,55 @@
+"""What a launch did, in the units that decide its speed on the chip."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import BANK_BYTES, SECTOR_BYTES, SHARED_BANKS, WARP_THREADS
+
+_ROW_BYTES = SHARED_BANKS * BANK_BYTES
+
+
+@dataclass
+class Counters:
+    """Totals over the whole grid."""
+
+    warp_instructions: int = 0
+    """Executed, summed over warps. A wait loop counts as one pass."""
+    global_bytes: int = 0
+    """The 32-byte sectors that each warp request or copy touched, times 32."""
+    shared_passes: int = 0
+    """Passes through the banks by ld, st, ldmatrix and stmatrix."""
+    shared_ideal_passes: int = 0
+    """The same, had there been no bank conflict."""
+
+
+def count_sectors(addresses: Array, requests: Array) -> int:
+    """Distinct sectors, summed over requests. No access crosses a sector, since each is aligned."""
+    sectors = addresses // SECTOR_BYTES
+    sectors = sectors - sectors.min()
+    keys = np.sort(requests * (int(sectors.max()) + 1) + sectors, axis=None)
+    return 1 + int(np.count_nonzero(keys[1:] != keys[:-1]))
+
+
+def count_passes(addresses: Array, lanes: Array, width: int, *, may_pair: bool) -> tuple[int, int]:
+    """Bank passes with and without conflicts. `lanes` numbers the threads so that warps stay apart."""
+    group_lanes = min(WARP_THREADS, _ROW_BYTES // width)
+    if may_pair and width > BANK_BYTES and _neighbours_share(addresses, lanes):
+        group_lanes *= 2
+    # A wide access takes a run of banks, and two such runs coincide or are disjoint.
+    unit = max(width, BANK_BYTES)
+    runs = _ROW_BYTES // unit
+    distinct = np.unique((lanes // group_lanes << 32) | (addresses // unit))
+    groups = np.unique(distinct >> 32, return_inverse=True)[1]
+    load = np.bincount(groups * runs + (distinct & (runs - 1)), minlength=(int(groups[-1]) + 1) * runs)
+    return int(load.reshape(-1, runs).max(axis=1).sum()), int(groups[-1]) + 1
+
+
+def _neighbours_share(addresses: Array, lanes: Array) -> bool:
+    """A wide load needs half as many groups when every lane reads what lane^1 reads, or lane^2."""
+    for distance in (1, 2):
+        partner = np.minimum(np.searchsorted(lanes, lanes ^ distance), len(lanes) - 1)
+        if ((lanes[partner] != lanes ^ distance) | (addresses[partner] == addresses)).all():
+            return True
+    return False

@@ -1,0 +1,20 @@
+"""The instruction set. Each module registers the rules that decode one family of instructions."""
+
+from boxlift.emulator.isa import (  # noqa: F401
+    barrier,
+    bits,
+    bulk,
+    compare,
+    control,
+    convert,
+    floating,
+    integer,
+    mbarrier,
+    memory,
+    move,
+    tiles,
+    warp,
+)
+from boxlift.emulator.isa.registry import find_rule
+
+__all__ = ["find_rule"]

@@ -1,0 +1,103 @@
+"""Comparison and selection (PTX ISA, "Comparison and Selection Instructions")."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from boxlift.emulator.decoder import SINK, Decoder
+from boxlift.emulator.isa.registry import rule
+from boxlift.emulator.isa.rounding import flushed
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Effect, Reader
+from boxlift.emulator.ptx.types import HALF_TYPES, PRED, TYPES, WORD_TYPES, Array, Type
+
+Test = Callable[[Array, Array], Array]
+_TESTS: dict[str, Test] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_INTEGER_TESTS = _TESTS | {"lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal}
+_FLOAT_TESTS: dict[str, Test] = _TESTS | {
+    "ne": lambda a, b: (a < b) | (a > b),
+    "equ": lambda a, b: ~((a < b) | (a > b)),
+    "neu": np.not_equal,
+    "ltu": lambda a, b: ~(a >= b),
+    "leu": lambda a, b: ~(a > b),
+    "gtu": lambda a, b: ~(a <= b),
+    "geu": lambda a, b: ~(a < b),
+    "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
+    "nan": lambda a, b: np.isnan(a) | np.isnan(b),
+}
+_COMBINATIONS: dict[str, Test] = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+
+
+def _comparison(d: Decoder, kind: Type) -> tuple[Reader, Callable[[Strand, Array], Array]]:
+    """The comparison itself, and a function that combines an outcome with the optional predicate."""
+    tests = _FLOAT_TESTS if kind.is_float else _INTEGER_TESTS
+    test, combination = tests[d.need(tests)], d.take(_COMBINATIONS)
+    _, first, second, *rest = d.operands(4 if combination else 3)
+    a, b = d.read(first, kind), d.read(second, kind)
+    compare: Reader = lambda strand: test(a(strand), b(strand))  # noqa: E731
+    if d.flag("ftz"):
+        compare = lambda strand: test(flushed(a(strand)), flushed(b(strand)))  # noqa: E731
+    if not combination:
+        return compare, lambda strand, outcome: outcome
+    combine, c = _COMBINATIONS[combination], d.read(rest[0], PRED)
+    return compare, lambda strand, outcome: combine(
+        outcome, c(strand)[..., None] if outcome.ndim > 2 else c(strand)
+    )
+
+
+@rule("setp")
+def _set_predicate(d: Decoder) -> None:
+    kind = d.type(WORD_TYPES + HALF_TYPES)
+    compare, combine = _comparison(d, kind)
+    first, second = d.pair(d.instruction.operands[0])
+    write, write_second = d.write(first, PRED), d.write(second, PRED)
+
+    def run(strand: Strand) -> None:
+        outcome = compare(strand)
+        p, q = (outcome[..., 0], outcome[..., 1]) if kind.count > 1 else (outcome, ~outcome)
+        p, q = combine(strand, p), combine(strand, q)
+        write(strand, p)
+        write_second(strand, q)
+
+    simple = second == SINK and kind.count == 1
+    d.emit(
+        (lambda strand: write(strand, combine(strand, compare(strand)))) if simple else run, Effect.DECIDING
+    )
+
+
+@rule("set")
+def _set(d: Decoder) -> None:
+    result, kind = d.type(WORD_TYPES + HALF_TYPES), d.type(WORD_TYPES + HALF_TYPES)
+    if kind.count > result.count:
+        result = TYPES["u16x2"]
+    compare, combine = _comparison(d, kind)
+    write = d.write(d.instruction.operands[0], result)
+    true, false = np.array(1 if result.is_float else -1).astype(result.dtype), np.zeros((), result.dtype)
+    d.emit(
+        lambda strand: write(strand, np.where(combine(strand, compare(strand)), true, false)), Effect.DECIDING
+    )
+
+
+def _select(a: Array, b: Array, condition: Array) -> Array:
+    if condition.size == 1:
+        return a if condition.item() else b
+    return np.where(condition, a, b)
+
+
+@rule("selp")
+def _select_by_predicate(d: Decoder) -> None:
+    kind = d.type(WORD_TYPES)
+    d.compute(_select, kind, kind, kind, PRED)
+
+
+@rule("slct")
+def _select_by_sign(d: Decoder) -> None:
+    flushes, kind, sign = d.flag("ftz"), d.type(WORD_TYPES), d.type(("s32", "f32"))
+    d.compute(lambda a, b, c: _select(a, b, (flushed(c) if flushes else c) >= 0), kind, kind, kind, sign)

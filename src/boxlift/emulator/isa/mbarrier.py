@@ -1,0 +1,274 @@
+"""The mbarrier instructions (PTX ISA, "mbarrier")."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from boxlift.emulator.check.clocks import Kind
+from boxlift.emulator.decoder import SINK, Decoder, constant
+from boxlift.emulator.isa.barrier import grouped
+from boxlift.emulator.isa.memory import SCOPES, note_width
+from boxlift.emulator.isa.move import take_space
+from boxlift.emulator.isa.registry import rule
+from boxlift.emulator.layout import WINDOWS
+from boxlift.emulator.machine.mbarriers import MBarrier
+from boxlift.emulator.machine.shared_access import resolve
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Effect, Gate, Reader
+from boxlift.emulator.ptx.syntax import Operand
+from boxlift.emulator.ptx.types import B64, PRED, S64, U32, Array
+from boxlift.errors import FaultKind
+from boxlift.hopper.limits import MAX_MBARRIER_COUNT, MBARRIER_BYTES
+
+# A token holds the phase in its low half, and the pending count above it.
+_PHASE_MASK = 0xFFFFFFFF
+_ONE = constant(1, U32)
+Locator = Callable[[Strand], Array]
+
+
+def locator(d: Decoder, operand: Operand, space: str, *, local: bool) -> Locator:
+    """Gives each lane's barrier, as an index into the cohort's shared memory."""
+    d.traits.uses_mbarriers = True
+    note_width(d, "shared", MBARRIER_BYTES)
+    address, window = d.address(operand, space), 0 if space else WINDOWS["shared"]
+
+    def locate(strand: Strand) -> Array:
+        grid, lanes = strand.cohort.grid, strand.lanes
+        index: Array = resolve(
+            strand, lanes.common(address(strand))[None] - window, MBARRIER_BYTES, MBARRIER_BYTES
+        )[0]
+        if (
+            local
+            and grid.geometry.ctas > 1
+            and (remote := index // grid.shared_stride != grid.geometry.rank[lanes.threads]).any()
+        ):
+            problem = (
+                "this operation works only on an mbarrier of the thread's own CTA, but is given another's"
+            )
+            fix = "another CTA's barrier takes only expect_tx, complete_tx, and arrivals that return no token"
+            raise strand.fault(FaultKind.BARRIER_MISUSE, problem, fix, by=strand.culprits(remote)[0])
+        return index
+
+    return locate
+
+
+def _head(d: Decoder) -> tuple[str, bool]:
+    """The state space, and whether the operation is relaxed."""
+    d.need(("b64",))
+    d.take(SCOPES)
+    return take_space(d), d.take(("release", "acquire", "relaxed")) == "relaxed"
+
+
+def _each(strand: Strand, locate: Locator, *operands: Reader) -> Iterator[tuple[MBarrier, Array, list[int]]]:
+    lanes = strand.lanes
+    columns = [locate(strand), *(lanes.common(read(strand)) for read in operands)]
+    for group, (index, *values) in grouped(lanes.threads, *columns):
+        yield strand.cohort.mbarriers.find(strand, index, group), group, values
+
+
+@rule("mbarrier.init")
+def _init(d: Decoder) -> None:
+    address, operand = d.operands(2)
+    locate, count = locator(d, address, _head(d)[0], local=True), d.read(operand, U32)
+
+    def run(strand: Strand) -> None:
+        cohort, lanes = strand.cohort, strand.lanes
+        for group, (index, expected) in grouped(lanes.threads, locate(strand), lanes.common(count(strand))):
+            barrier = MBarrier(index, strand.op.site, expected, expected)
+            if not 1 <= expected <= MAX_MBARRIER_COUNT:
+                problem = f"must expect 1 to {MAX_MBARRIER_COUNT} arrivals, but is given {expected}"
+                raise barrier.misuse(strand, group, problem, "count the threads that will arrive")
+            if cohort.checker:
+                cohort.checker.phases.init(strand, barrier, group)
+            cohort.mbarriers[index] = barrier
+        cohort.epoch += 1
+
+    d.emit(run)
+
+
+@rule("mbarrier.inval")
+def _invalidate(d: Decoder) -> None:
+    locate = locator(d, d.operands(1)[0], _head(d)[0], local=True)
+
+    def run(strand: Strand) -> None:
+        cohort = strand.cohort
+        # On the chip it changes nothing that a late waiter could see.
+        if cohort.checker:
+            for barrier, lanes, _ in _each(strand, locate):
+                cohort.checker.phases.invalidate(strand, barrier, lanes)
+                del cohort.mbarriers[barrier.index]
+
+    d.emit(run)
+
+
+@rule("mbarrier.expect_tx", "mbarrier.complete_tx")
+def _transact(d: Decoder) -> None:
+    expects = "expect_tx" in d.instruction.opcode
+    address, operand = d.operands(2)
+    locate, size = locator(d, address, _head(d)[0], local=False), d.read(operand, U32)
+
+    def run(strand: Strand) -> None:
+        checker = strand.cohort.checker
+        for barrier, lanes, (each,) in _each(strand, locate, size):
+            if not expects:
+                deliver(strand, barrier, lanes, each * len(lanes))
+                continue
+            if checker:
+                checker.phases.announce(strand, barrier, lanes)
+            barrier.expect(strand, lanes, each * len(lanes))
+            barrier.test(strand, lanes)
+
+    d.emit(run)
+
+
+def deliver(strand: Strand, barrier: MBarrier, lanes: Array, size: int) -> None:
+    if checker := strand.cohort.checker:
+        checker.phases.deliver(strand, barrier, lanes)
+    barrier.deliver(strand, lanes, size)
+
+
+def _batches(barrier: MBarrier, lanes: Array, count: int) -> Iterator[Array]:
+    """The lanes that arrive within one phase, phase by phase."""
+    while len(lanes):
+        fitting = max(1, barrier.pending // max(count, 1))
+        yield lanes[:fitting]
+        lanes = lanes[fitting:]
+
+
+@rule("mbarrier.arrive", "mbarrier.arrive_drop")
+def _arrive(d: Decoder) -> None:
+    drops, expects, must_not_complete = (
+        "arrive_drop" in d.instruction.opcode,
+        d.flag("expect_tx"),
+        d.flag("noComplete"),
+    )
+    space, relaxed = _head(d)
+    token, address, *rest = d.operands(2, 3)
+    locate, write = locator(d, address, space, local=token != SINK or must_not_complete), d.write(token, B64)
+    amount: Reader = d.read(rest[0], U32) if rest else lambda strand: _ONE
+
+    def run(strand: Strand) -> None:
+        checker = strand.cohort.checker
+        tokens = np.zeros((1, strand.cohort.geometry.lanes), np.int64)
+        for barrier, group, (value,) in _each(strand, locate, amount):
+            count = 1 if expects else value
+            for lanes in _batches(barrier, group, count):
+                total = count * len(lanes)
+                tokens[0, lanes] = (
+                    barrier.phase & _PHASE_MASK | barrier.pending - count * np.arange(len(lanes)) << 32
+                )
+                if (
+                    must_not_complete
+                    and total == barrier.pending
+                    and barrier.expected_bytes == barrier.arrived_bytes
+                ):
+                    problem = "has its phase completed by a .noComplete arrival"
+                    raise barrier.misuse(
+                        strand, lanes[-1:], problem, "make the last arrival a plain one", barrier.origin
+                    )
+                if drops and total >= barrier.expected:
+                    problem = "would expect no arrival at all after this arrive_drop"
+                    raise barrier.misuse(
+                        strand, lanes, problem, "let the last thread arrive without dropping"
+                    )
+                if checker:
+                    checker.phases.arrive(strand, barrier, lanes, checker.release(lanes, relaxed=relaxed))
+                barrier.expect(strand, lanes, value * len(lanes) * expects)
+                barrier.expected -= total * drops
+                barrier.arrive(strand, lanes, total)
+        write(strand, tokens)
+
+    d.emit(run)
+
+
+@rule("cp.async.mbarrier.arrive")
+def _arrive_after_copies(d: Decoder) -> None:
+    counted = d.flag("noinc")
+    locate = locator(d, d.operands(1)[0], _head(d)[0], local=True)
+
+    def run(strand: Strand) -> None:
+        checker = strand.cohort.checker
+        for barrier, group, _ in _each(strand, locate):
+            barrier.pending += 0 if counted else len(group)
+            for lanes in _batches(barrier, group, 1):
+                if checker:
+                    clock = checker.release(lanes)
+                    clock[checker.column(Kind.COPY, lanes)] = checker.now
+                    checker.phases.arrive(strand, barrier, lanes, clock)
+                barrier.arrive(strand, lanes, len(lanes))
+
+    d.emit(run)
+
+
+@rule("mbarrier.pending_count")
+def _pending_count(d: Decoder) -> None:
+    d.compute(lambda token: (token >> 32).astype(np.uint32), U32, d.type(("b64",)))
+
+
+class _Wait:
+    """A wait sleeps until it is true, or until nothing else can run, so a wait loop takes one pass."""
+
+    def __init__(self, d: Decoder) -> None:
+        self.by_parity = d.flag("parity")
+        result, address, state, *_ = d.operands(3, 4)
+        self.locate = locator(d, address, _head(d)[0], local=True)
+        self.state = d.read(state, U32 if self.by_parity else S64)
+        self.write = d.write(result, PRED)
+
+    def _groups(self, strand: Strand) -> Iterator[tuple[Array, int, int]]:
+        lanes = strand.lanes
+        states = lanes.common(self.state(strand)) & (1 if self.by_parity else _PHASE_MASK)
+        return (
+            (group, index, state)
+            for group, (index, state) in grouped(lanes.threads, self.locate(strand), states)
+        )
+
+    def _is_over(self, barrier: MBarrier | None, state: int) -> bool:
+        return barrier is not None and (barrier.phase ^ state) & 1 == 1
+
+    def passing(self, strand: Strand) -> Array | bool:
+        if strand.timed_out:
+            return True
+        cohort = strand.cohort
+        over = np.zeros((1, cohort.geometry.lanes), bool)
+        for lanes, index, state in self._groups(strand):
+            if cohort.checker and index not in cohort.mbarriers:
+                cohort.mbarriers.find(strand, index, lanes)
+            over[0, lanes] = self._is_over(cohort.mbarriers.get(index), state)
+        return over
+
+    def explain(self, strand: Strand) -> tuple[str, str]:
+        cohort = strand.cohort
+        _, index, _ = next(self._groups(strand))
+        name = f"the mbarrier at {cohort.name_shared(index)}"
+        if index not in cohort.mbarriers:
+            return f"waiting on {name}, which is not initialized", "run mbarrier.init first"
+        barrier = cohort.mbarriers[index]
+        state, fix = barrier.explain()
+        return f"waiting for phase {barrier.phase} (parity {barrier.phase % 2}) of {name}, which {state}", fix
+
+    def run(self, strand: Strand) -> None:
+        cohort, checker = strand.cohort, strand.cohort.checker
+        over = np.zeros((1, cohort.geometry.lanes), bool)
+        # A wait whose result nothing reads may have failed.
+        heeded = not set(strand.op.writes) <= set(strand.op.dead)
+        for lanes, index, state in self._groups(strand):
+            if not self._is_over(cohort.mbarriers.get(index), state):
+                continue
+            over[0, lanes] = True
+            if checker and heeded:
+                barrier = cohort.mbarriers.find(strand, index, lanes)
+                if not self.by_parity and (barrier.phase - state) & _PHASE_MASK != 1:
+                    problem = f"is in phase {barrier.phase}, but is tested with a token of phase {state}"
+                    raise barrier.misuse(
+                        strand, lanes, problem, "use the token of the thread's latest arrival"
+                    )
+                checker.phases.wait(strand, barrier, lanes, by_parity=self.by_parity)
+        strand.timed_out = False
+        self.write(strand, over)
+
+
+@rule("mbarrier.test_wait", "mbarrier.try_wait")
+def _wait(d: Decoder) -> None:
+    wait = _Wait(d)
+    d.emit(wait.run, Effect.OTHER, Gate(wait.passing, wait.explain, may_time_out=True))

@@ -1,0 +1,193 @@
+"""Reads tensor maps for a copy, and builds them on the device (PTX ISA, "tensormap.replace")."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.check.global_log import Access
+from boxlift.emulator.decoder import Decoder, constant
+from boxlift.emulator.isa.control import nothing
+from boxlift.emulator.isa.memory import SCOPES, note_width
+from boxlift.emulator.isa.move import take_space
+from boxlift.emulator.isa.registry import rule
+from boxlift.emulator.isa.warp import convergence
+from boxlift.emulator.layout import WINDOWS
+from boxlift.emulator.machine import spaces
+from boxlift.emulator.machine.lanes import agreed
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.map_format import BOX_FIELDS_START, COUNT_FIELDS, DEVICE_TYPES, MAP_FORMAT, SIGNATURE
+from boxlift.emulator.ptx.types import U32, Array
+from boxlift.errors import FaultKind, UnsupportedError
+from boxlift.hopper.limits import (
+    MAX_TMA_RANK,
+    TENSOR_MAP_ALIGNMENT_BYTES,
+    TENSOR_MAP_BYTES,
+    TMA_UNIT_BYTES,
+    WARP_THREADS,
+)
+from boxlift.hopper.map_rules import box_findings
+from boxlift.hopper.swizzle import SWIZZLE_SPANS
+from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, Box
+
+_FIELDS = {
+    name: field
+    for name, field in (MAP_FORMAT.fields or {}).items()
+    if name not in ("signature", "built_on_device")
+}
+_WRITE = Access(writes=True)
+
+
+class Tensor(NamedTuple):
+    """A map whose tensor may differ by cluster. The arrays have one row, or one for each cluster."""
+
+    box: Box
+    addresses: Array
+    dims: Array
+    strides: Array
+    """In bytes, with a 1 in front for dimension 0."""
+
+
+@lru_cache(maxsize=256)
+def _box(data: bytes) -> Box | str:
+    """Or what is wrong with it."""
+    record = np.frombuffer(bytes(BOX_FIELDS_START) + data, MAP_FORMAT)[0]
+    rank = int(record["rank"]) + 1
+    if record["signature"] != SIGNATURE or rank > MAX_TMA_RANK:
+        return "these bytes are no tensor map"
+    dims, steps = (tuple(count + 1 for count in record[name][:rank].tolist()) for name in COUNT_FIELDS[1:])
+    try:
+        modes = (
+            SWIZZLE_SPANS[record["swizzle_mode"]],
+            FILLS[record["fill_mode"]],
+            0,
+            INTERLEAVES[record["interleave_layout"]],
+        )
+        box = Box(DEVICE_TYPES[record["elemtype"]], dims, *modes, steps)
+    except IndexError:
+        return "a mode of the tensor map has a code that an H100 lacks"
+    return "; ".join(f"{finding.rule}: {finding.problem}" for finding in box_findings(box)) or box
+
+
+def _map_bytes(strand: Strand, addresses: Array) -> Array:
+    grid = strand.cohort.grid
+    if (addresses == addresses[0]).all():
+        addresses = addresses[:1]
+    if (addresses % TENSOR_MAP_ALIGNMENT_BYTES).any():
+        problem = f"MAP-ALIGN: a tensor map must be {TENSOR_MAP_ALIGNMENT_BYTES}-byte aligned"
+        raise strand.fault(FaultKind.MISALIGNED, problem, f"align it to {TENSOR_MAP_BYTES} bytes")
+    for space, memory in (("param", grid.parameters), ("const", grid.constants)):
+        starts = addresses - WINDOWS[space]
+        if ((starts >= 0) & (starts <= len(memory) - TENSOR_MAP_BYTES)).all():
+            return np.asarray(memory[starts[:, None] + np.arange(TENSOR_MAP_BYTES)])
+    if (lost := grid.memory.locate(addresses, TENSOR_MAP_BYTES) < 0).any():
+        problem = f"a tensor map is looked for at {grid.memory.describe(int(addresses[lost][0]))}"
+        fix = "pass the generic address of a map in parameter, constant or global memory; see cvta.param"
+        raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, fix)
+    if checker := strand.cohort.checker:
+        checker.require_map_fence(strand, addresses, strand.lanes.threads)
+    return grid.memory.gather(addresses[:, None] + np.arange(0, TENSOR_MAP_BYTES, 8), 8).view(np.uint8)
+
+
+def fetch_map(strand: Strand, addresses: Array, rank: int) -> Tensor:
+    data = _map_bytes(strand, addresses)
+    box = _box(agreed(data[:, BOX_FIELDS_START:]).tobytes())
+    if isinstance(box, str):
+        raise strand.fault(
+            FaultKind.UNINITIALIZED, box, "encode the map, or set each of its fields, before the copy"
+        )
+    if box.interleave:
+        raise UnsupportedError(
+            f"{strand.op.site}: the emulator does not implement copies through interleaved maps"
+        )
+    if len(box.dims) != rank:
+        problem = f"a copy with {rank} coordinates uses a tensor map of rank {len(box.dims)}"
+        raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, "give one coordinate for each dimension")
+    records = data.view(MAP_FORMAT)[:, 0]
+    bases, strides = records["global_address"], records["global_stride"][:, : rank - 1]
+    if (bases % TMA_UNIT_BYTES).any() or (strides % TMA_UNIT_BYTES).any():
+        problem = (
+            f"ADDR-16, STRIDE-16: a tensor map's base and strides must be multiples of {TMA_UNIT_BYTES} bytes"
+        )
+        raise strand.fault(FaultKind.MISALIGNED, problem, "align the tensor and pad its rows")
+    if (strides == strides[0]).all():
+        strides = strides[:1]
+    # An extent of zero, which only a map built on the device can have, is stored as all ones.
+    dims = records["global_dim"][:, :rank].astype(np.int64) + 1
+    dims[(dims >> 32 != 0) & (records["built_on_device"][:, None] != 0)] = 0
+    return Tensor(box, bases, dims, np.concatenate([np.ones((len(strides), 1), np.int64), strides], axis=1))
+
+
+@rule("tensormap.replace.tile")
+def _replace(d: Decoder) -> None:
+    name, space = d.need(_FIELDS), take_space(d)
+    d.need(("b1024",))
+    dtype, offset = _FIELDS[name][:2]
+    kind = d.type((f"b{8 * dtype.base.itemsize}",))
+    target, *ordinal, source = d.operands(3 if dtype.shape else 2)
+    if ordinal:
+        if not 0 <= (index := d.immediate(ordinal[0])) < MAX_TMA_RANK:
+            raise d.invalid(f"a tensor map has no dimension {index}")
+        offset += kind.bytes * index
+    address, value = d.address(target, space), d.read(source, kind)
+    note_width(d, space, 4)
+
+    def run(strand: Strand) -> None:
+        base = address(strand)
+        if not ordinal or index < dtype.shape[0]:
+            spaces.store(
+                strand, space, base + offset, value(strand) - kind.dtype.type(name in COUNT_FIELDS), _WRITE
+            )
+        spaces.store(strand, space, base + BOX_FIELDS_START, constant(SIGNATURE, U32), _WRITE)
+        spaces.store(strand, space, base + TENSOR_MAP_BYTES - 4, constant(1, U32), _WRITE)
+
+    d.emit(run)
+
+
+@rule("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release")
+def _publish(d: Decoder) -> None:
+    d.need(SCOPES)
+    d.ignore(("sync", "aligned"))
+    to_operand, from_operand, size = d.operands(3)
+    if d.immediate(size) != TENSOR_MAP_BYTES:
+        raise d.invalid(f"the size must be {TENSOR_MAP_BYTES}")
+    target, source = d.address(to_operand, "global"), d.address(from_operand, "shared")
+    note_width(d, "shared", 4)
+
+    def run(strand: Strand) -> None:
+        cohort, lanes = strand.cohort, strand.lanes.together()
+        # The warp copies the map together, a word for each thread.
+        words = cohort.geometry.thread[None] % WARP_THREADS * 4
+        if checker := cohort.checker:
+            checker.meet_in_groups(lanes, lanes // WARP_THREADS)
+            for addresses in strand.lanes.pick(target(strand))[:, ::WARP_THREADS].T:
+                checker.forget_map(addresses)
+        value = spaces.load(strand, "shared", source(strand) + words, 4, Access(reads=True))
+        spaces.store(strand, "global", target(strand) + words, value, _WRITE)
+        if checker:
+            checker.meet_in_groups(lanes, lanes // WARP_THREADS)
+
+    d.emit(run, gate=convergence())
+
+
+@rule("fence.proxy.tensormap::generic")
+def _fence(d: Decoder) -> None:
+    d.need(SCOPES)
+    if d.need(("acquire", "release")) == "release":
+        return d.emit(nothing)
+    address = d.address(d.operands(2)[0], "")
+
+    def run(strand: Strand) -> None:
+        cohort = strand.cohort
+        if checker := cohort.checker:
+            lanes = strand.lanes.together()
+            picked, time = (
+                np.broadcast_to(strand.lanes.pick(address(strand)), (cohort.size, len(lanes))),
+                checker.tick(strand),
+            )
+            for addresses in np.unique(picked, axis=1).T:
+                checker.map_fences.append(
+                    (addresses, lanes[(picked == addresses[:, None]).all(axis=0)], time)
+                )
+
+    return d.emit(run)

@@ -1,0 +1,210 @@
+"""Tiled bulk copies (PTX ISA, "cp.async.bulk.tensor"), with the traps of the chip."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.decoder import Decoder
+from boxlift.emulator.isa import bulk, reductions
+from boxlift.emulator.isa.mbarrier import locator
+from boxlift.emulator.isa.memory import without_policy
+from boxlift.emulator.isa.move import take_space
+from boxlift.emulator.isa.registry import rule
+from boxlift.emulator.isa.rounding import flushed, narrowed
+from boxlift.emulator.isa.tensor_map import Tensor, fetch_map
+from boxlift.emulator.machine import global_access
+from boxlift.emulator.machine.global_memory import Footprint
+from boxlift.emulator.machine.shared_access import resolve
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Reader
+from boxlift.emulator.ptx.syntax import Address
+from boxlift.emulator.ptx.types import B16, S32, TYPES, Array, packed, unpacked
+from boxlift.errors import FaultKind
+from boxlift.hopper.elements import MapDataType
+from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES, TMA_UNIT_BYTES
+from boxlift.hopper.swizzle import swizzled
+from boxlift.hopper.tiled_map import Box
+
+_NAN_FILL = 0x7FF7
+_BYTE = np.dtype(np.uint8)
+_BYTE_INDICES = np.arange(TMA_UNIT_BYTES)
+_FLUSHING = (MapDataType.F32_FTZ, MapDataType.TF32_FTZ)
+_ROUNDING = (MapDataType.TF32, MapDataType.TF32_FTZ)
+
+
+class Pattern(NamedTuple):
+    """The 16-byte units of a box, in the order of its rows."""
+
+    steps: Array
+    """By dimension and unit: the distance from the corner. Dimension 0 counts bytes."""
+    offsets: Array
+    """In shared memory, before the swizzle."""
+
+
+class Window(NamedTuple):
+    """A box laid over a tensor, in each cluster."""
+
+    footprint: Footprint | None
+    """Of the units that lie at least partly inside."""
+    inside: Array | None
+    """By cluster and unit: how many of its bytes do. None when the whole box does, in every cluster."""
+
+
+def _pattern(strand: Strand, box: Box) -> Pattern:
+    patterns = strand.cohort.grid.patterns
+    if (box,) not in patterns:
+        row_units = box.row_bytes // TMA_UNIT_BYTES
+        indices = np.indices((*box.counts[:0:-1], row_units)).reshape(len(box.dims), -1)[::-1]
+        steps = indices * np.array([TMA_UNIT_BYTES, *box.steps[1:]])[:, None]
+        patterns[box,] = Pattern(steps, np.arange(steps.shape[1]) // row_units * box.pitch_bytes + steps[0])
+    pattern: Pattern = patterns[box,]
+    return pattern
+
+
+def _window(strand: Strand, tensor: Tensor, corner: Array, steps: Array) -> Window:
+    """`corner` is indexed by cluster and dimension."""
+    scale = np.array([tensor.box.data_type.bytes] + [1] * (len(steps) - 1))
+    corner, dims = corner * scale, tensor.dims * scale
+    bases = tensor.addresses + (corner * tensor.strides).sum(axis=1)
+    offsets = tensor.strides @ steps
+    reach = steps[:, -1] + 1
+    reach[0] += TMA_UNIT_BYTES - 1
+    lanes = strand.lanes.threads
+    if len(offsets) == 1 and (corner >= 0).all() and (corner + reach <= dims).all():
+        return Window(Footprint(bases, offsets[0], lanes.repeat(steps.shape[1]), TMA_UNIT_BYTES), None)
+    shape = strand.cohort.size, steps.shape[1]
+    position = corner[:, :1] + steps[0]
+    inside = np.broadcast_to(np.clip(dims[:, :1] - position, 0, TMA_UNIT_BYTES) * (position >= 0), shape)
+    for axis in range(1, len(steps)):
+        position = corner[:, axis, None] + steps[axis]
+        inside = inside * ((position >= 0) & (position < dims[:, axis, None]))
+    rows, columns = np.nonzero(inside)
+    if not len(rows):
+        return Window(None, inside)
+    addresses = np.broadcast_to(bases[:, None] + offsets, shape)[rows, columns]
+    return Window(
+        Footprint(np.zeros(1, np.int64), addresses, lanes.repeat(len(rows)), TMA_UNIT_BYTES, rows), inside
+    )
+
+
+def _read(strand: Strand, box: Box, window: Window) -> Array:
+    footprint, inside = window
+    memory = strand.cohort.grid.memory
+    if footprint:
+        global_access.require_inside(
+            strand, footprint, writes=False, widths=None if inside is None else inside[inside > 0]
+        )
+        global_access.count(strand, footprint)
+    if inside is None:
+        assert footprint
+        return _converted(memory.read(footprint), box)
+    fill = np.full(TMA_UNIT_BYTES // 2, _NAN_FILL * (box.fill == "nan"), np.uint16).view(_BYTE)
+    values = np.full(inside.shape, fill.view(bulk.UNIT)[0])
+    if footprint:
+        values[inside > 0] = _converted(memory.read(footprint), box)[0]
+        if (cut := inside % TMA_UNIT_BYTES != 0).any():
+            values[cut] = packed(
+                np.where(inside[cut][:, None] > _BYTE_INDICES, unpacked(values[cut], _BYTE), fill)
+            )
+    return values
+
+
+def _converted(values: Array, box: Box) -> Array:
+    if box.data_type in _FLUSHING:
+        values = flushed(values.view(np.float32)).view(bulk.UNIT)
+    if box.data_type in _ROUNDING:
+        values = narrowed(values.view(np.float32), TYPES["tf32"], "rn").view(bulk.UNIT)
+    return values
+
+
+def _write(strand: Strand, box: Box, window: Window, units: Array, operation: str) -> None:
+    footprint, inside = window
+    reduction = None
+    if operation:
+        name = "f32" if box.data_type >= MapDataType.F32_FTZ else box.data_type.name.lower()
+        reduction = reductions.reduction_of(operation, TYPES[name].dtype, flushes=box.data_type in _FLUSHING)
+        if reduction is None:
+            problem = f"a tile of {name} has no reduction .{operation}"
+            raise strand.fault(FaultKind.TRAP, problem, "encode the map with an integer type")
+    values = bulk.take_off(strand, units, None if inside is None else inside[..., None] > _BYTE_INDICES)
+    if not footprint:
+        return
+    if inside is not None:
+        values = values[inside > 0][None]
+        if strand.cohort.checker and (inside % TMA_UNIT_BYTES).any():
+            warnings.warn(
+                f"{strand.op.site}: ST-TAIL: the rows of this tensor do not end on a {TMA_UNIT_BYTES}-byte "
+                "boundary, so a store writes past each of them up to the next one, as an H100 does",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    bulk.put_down(strand, footprint, values, reduction)
+
+
+def _corner(strand: Strand, coordinates: list[Reader], box: Box, *, stores: bool) -> Array:
+    corner = np.stack(
+        np.broadcast_arrays(*(bulk.per_cluster(strand, read) for read in coordinates)), axis=1
+    ).astype(np.int64)
+    size = box.data_type.bytes
+    if (wrong := corner[:, :1] * size % TMA_UNIT_BYTES != 0).any():
+        by, (row, _) = strand.culprits(wrong)
+        problem = (
+            f"COORD-16: a box must start on a {TMA_UNIT_BYTES}-byte boundary, but its inner coordinate is "
+            f"{corner[row, 0]}"
+        )
+        raise strand.fault(
+            FaultKind.MISALIGNED, problem, f"use a multiple of {TMA_UNIT_BYTES // size}", by=by
+        )
+    if stores and (wrong := (corner < 0).any(axis=1, keepdims=True)).any():
+        by, (row, _) = strand.culprits(wrong)
+        problem = f"ST-NEG: a store takes no negative coordinate, but has {tuple(corner[row].tolist())}"
+        raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, "start the box inside the tensor", by=by)
+    return corner
+
+
+@rule("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
+def _tile_copy(d: Decoder) -> None:
+    rank, spaces = int(d.need(("1d", "2d", "3d", "4d", "5d"))[0]), (take_space(d), take_space(d))
+    if spaces not in (("shared", "global"), ("global", "shared")):
+        raise d.unsupported(" between these state spaces")
+    stores = spaces[0] == "global"
+    d.flag("tile")
+    d.need(("bulk_group" if stores else bulk.ON_MBARRIER,))
+    operation = d.need(reductions.OPERATIONS[:-2]) if d.instruction.opcode.startswith("cp.reduce") else ""
+    multicast = d.flag("multicast::cluster")
+    if d.modifiers and d.modifiers != ["L2::cache_hint"]:
+        raise d.unsupported(f" with .{d.modifiers[0]}")
+    operands = without_policy(d, 2 if stores else 3 + multicast)
+    tensor_operand, tile_operand = operands[:2] if stores else operands[1::-1]
+    if not isinstance(tensor_operand, Address) or len(tensor_operand.coordinates) != rank:
+        raise d.invalid(f"expected [map, {{coordinates}}] with {rank} coordinates")
+    map_address, tile = d.address(tensor_operand, ""), d.address(tile_operand, "shared")
+    coordinates = [d.read(each, S32) for each in tensor_operand.coordinates]
+    locate = None if stores else locator(d, operands[2], "shared", local=False)
+    mask = d.read(operands[3], B16) if multicast else None
+
+    def run(strand: Strand) -> None:
+        # Whatever may split the cohort comes before the first effect.
+        lanes = strand.lanes
+        tiles, masks = lanes.common(tile(strand)), lanes.common(mask(strand)) if mask else None
+        barriers = locate(strand) if locate else None
+        tensors = [
+            fetch_map(strand, bulk.per_cluster(strand, map_address), rank) for _ in bulk.issuers(strand)
+        ]
+        sizes = np.array([tensor.box.footprint_bytes for tensor in tensors])
+        starts = resolve(strand, tiles[None], sizes, TMA_SHARED_ALIGNMENT_BYTES)[0].tolist()
+        for column in bulk.issuers(strand):
+            tensor, start = tensors[column], starts[column]
+            box, pattern = tensor.box, _pattern(strand, tensor.box)
+            window = _window(strand, tensor, _corner(strand, coordinates, box, stores=stores), pattern.steps)
+            units = swizzled(start + pattern.offsets, box.swizzle) // TMA_UNIT_BYTES
+            if barriers is None:
+                _write(strand, box, window, units, operation)
+            else:
+                targets = bulk.receivers(
+                    strand, start, int(barriers[column]), None if masks is None else int(masks[column])
+                )
+                bulk.land(strand, units, _read(strand, box, window), targets, window.footprint)
+
+    d.emit(run)

@@ -1,0 +1,176 @@
+"""Instructions that the threads of a warp run together: shuffles, votes and reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from boxlift.emulator.decoder import SINK, Decoder, constant
+from boxlift.emulator.isa.registry import rule
+from boxlift.emulator.machine.lanes import warp_bits
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Effect, Gate, Reader
+from boxlift.emulator.ptx.types import B32, PRED, S32, U32, Array
+from boxlift.hopper.limits import WARP_THREADS
+
+WHOLE_WARP = constant(0xFFFFFFFF, U32)
+_LANE_BITS = np.uint32(1) << np.arange(WARP_THREADS, dtype=np.uint32)
+_REDUCTIONS: dict[str, Any] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def by_lane(per_warp: Array) -> Array:
+    return per_warp.repeat(WARP_THREADS, axis=1)
+
+
+def _in_warps(strand: Strand, value: Array) -> Array:
+    """Indexed by cluster, warp and lane."""
+    return np.broadcast_to(value, (len(value), strand.cohort.geometry.lanes)).reshape(
+        len(value), -1, WARP_THREADS
+    )
+
+
+def convergence(members: Reader = lambda strand: WHOLE_WARP) -> Gate:
+    """Holds a thread until the live threads that its mask names are with it."""
+
+    def passing(strand: Strand) -> Array | bool:
+        if strand.lanes.whole_warps:
+            return True
+        together: Array = by_lane(strand.cohort.alive.bits & ~strand.lanes.bits) & members(strand) == 0
+        return together
+
+    def explain(strand: Strand) -> tuple[str, str]:
+        return (
+            "waiting for the other threads of the warp to reach this instruction",
+            "run it in every thread that its mask names, or narrow the mask",
+        )
+
+    return Gate(passing, explain)
+
+
+def _present(strand: Strand, members: Reader) -> Array:
+    present: Array = by_lane(strand.lanes.bits) & members(strand)
+    return present
+
+
+_SOURCES: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "up": lambda lane, b, segment: lane - b,
+    "down": lambda lane, b, segment: lane + b,
+    "bfly": lambda lane, b, segment: lane ^ b,
+    "idx": lambda lane, b, segment: lane & segment | b & ~segment,
+}
+
+
+@rule("shfl.sync")
+def _shuffle(d: Decoder) -> None:
+    mode, kind = d.need(_SOURCES), d.type(("b32",))
+    destination, *sources = d.operands(5)
+    value, choice, bounds = d.read(sources[0], kind), d.read(sources[1], S32), d.read(sources[2], S32)
+    members, (result, flag) = d.read(sources[3], U32), d.pair(destination)
+    write, write_flag = d.write(result, kind), d.write(flag, PRED)
+
+    def run(strand: Strand) -> None:
+        lanes = np.arange(strand.cohort.geometry.lanes)[None]
+        lane, limits, data = lanes & 31, bounds(strand), value(strand)
+        segment = limits >> 8 & 31
+        last = lane & segment | limits & 31 & ~segment
+        source = _SOURCES[mode](lane, choice(strand) & 31, segment)
+        valid = source >= last if mode == "up" else source <= last
+        source = lanes - lane + np.where(valid, source, lane)
+        if data.shape[1] > 1:
+            data = (
+                data.take(source[0], axis=1) if len(source) == 1 else np.take_along_axis(data, source, axis=1)
+            )
+        write(strand, data)
+        write_flag(strand, valid)
+
+    d.emit(run, Effect.PURE, convergence(members))
+
+
+@rule("vote.sync")
+def _vote(d: Decoder) -> None:
+    mode, kind = d.need(("all", "any", "uni", "ballot")), d.type(("pred", "b32"))
+    destination, source, mask = d.operands(3)
+    predicate, members, write = d.read(source, PRED), d.read(mask, U32), d.write(destination, kind)
+
+    def run(strand: Strand) -> None:
+        present = _present(strand, members)
+        ayes = by_lane(warp_bits(predicate(strand) & strand.lanes.mask)) & present
+        outcomes = {
+            "ballot": ayes,
+            "all": ayes == present,
+            "any": ayes != 0,
+            "uni": (ayes == present) | (ayes == 0),
+        }
+        write(strand, outcomes[mode])
+
+    d.emit(run, Effect.PURE, convergence(members))
+
+
+@rule("match")
+def _match(d: Decoder) -> None:
+    unanimous, kind = d.need(("any", "all")) == "all", d.type(("b32", "b64"))
+    d.need(("sync",))
+    destination, source, mask = d.operands(3)
+    value, members, (result, flag) = d.read(source, kind), d.read(mask, U32), d.pair(destination)
+    write, write_flag = d.write(result, B32), d.write(flag, PRED)
+
+    def run(strand: Strand) -> None:
+        data, present = _in_warps(strand, value(strand)), _present(strand, members)
+        same = warp_bits(data[..., None] == data[..., None, :]).reshape(len(data), -1) & present
+        write(strand, same * (same == present) if unanimous else same)
+        write_flag(strand, same == present)
+
+    d.emit(run, Effect.PURE, convergence(members))
+
+
+@rule("redux.sync")
+def _reduce(d: Decoder) -> None:
+    operation, kind = _REDUCTIONS[d.need(_REDUCTIONS)], d.type(("u32", "s32", "b32"))
+    destination, source, mask = d.operands(3)
+    value, members, write = d.read(source, kind), d.read(mask, U32), d.write(destination, kind)
+    limits = np.iinfo(kind.dtype)
+    neutral = kind.dtype.type(
+        {np.minimum: limits.max, np.maximum: limits.min, np.bitwise_and: limits.max}.get(operation, 0)
+    )
+
+    def run(strand: Strand) -> None:
+        present = _in_warps(strand, _present(strand, members))
+        if alike := bool((present == present[..., :1]).all()):
+            present = present[..., :1]
+        terms = np.where(
+            present[..., None] & _LANE_BITS != 0, _in_warps(strand, value(strand))[..., None, :], neutral
+        )
+        total = operation.reduce(terms, axis=-1, dtype=kind.dtype).reshape(len(terms), -1)
+        write(strand, by_lane(total) if alike else total)
+
+    d.emit(run, Effect.PURE, convergence(members))
+
+
+@rule("activemask")
+def _active_mask(d: Decoder) -> None:
+    write = d.write(d.operands(1)[0], d.type(("b32",)))
+    d.emit(lambda strand: write(strand, by_lane(strand.lanes.bits)), Effect.PURE)
+
+
+@rule("elect.sync")
+def _elect(d: Decoder) -> None:
+    destination, mask = d.operands(2)
+    leader, flag = d.pair(destination)
+    if flag == SINK:
+        raise d.invalid("expected a destination of the form d|p")
+    members, write, write_flag = d.read(mask, U32), d.write(leader, U32), d.write(flag, PRED)
+
+    def run(strand: Strand) -> None:
+        present = _present(strand, members)
+        lowest = np.bitwise_count(~present & present - 1).astype(np.uint32)
+        write(strand, lowest)
+        write_flag(strand, lowest == strand.cohort.geometry.thread % WARP_THREADS)
+
+    d.emit(run, Effect.PURE, convergence(members))

@@ -1,0 +1,125 @@
+"""Checks a launch against the kernel and the chip, and runs it."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxlift.emulator.check.global_races import judge
+from boxlift.emulator.counters import Counters
+from boxlift.emulator.layout import SHARED_START
+from boxlift.emulator.machine.dispatch import Dispatcher
+from boxlift.emulator.machine.geometry import Dims, Geometry
+from boxlift.emulator.machine.grid import Arguments, Grid
+from boxlift.emulator.module import Module
+from boxlift.emulator.program import Kernel
+from boxlift.emulator.progress import progress
+from boxlift.errors import InputError
+from boxlift.hopper import limits
+
+DEFAULT_BUDGET = 2_000_000
+Extent = int | Sequence[int]
+
+
+def launch(
+    module: Module,
+    entry: str | None,
+    *,
+    grid: Extent,
+    block: Extent,
+    cluster: Extent | None = None,
+    shared: int = 0,
+    parameters: Sequence[bytes],
+    allocations: Sequence[range],
+    check: bool = True,
+    read_only: Sequence[range] = (),
+    budget: int = DEFAULT_BUDGET,
+) -> Counters:
+    """Runs a kernel on one `bytes` for each `.param`. It may touch only the host memory in `allocations`."""
+    kernel = module.kernel(entry)
+    geometry = _geometry(kernel, grid, block, cluster)
+    _check_parameters(kernel, parameters)
+    shared = _count("shared", shared, least=0)
+    static = kernel.layout.dynamic_start - SHARED_START
+    if static + shared > limits.MAX_SHARED_BYTES:
+        raise InputError(
+            f"a CTA has at most {limits.MAX_SHARED_BYTES} bytes of shared memory, "
+            f"but this launch needs {static} static and {shared} dynamic"
+        )
+    arguments = Arguments(parameters, allocations, read_only, shared)
+    state = Grid(kernel, geometry, arguments, check, _count("budget", budget, least=1))
+    with np.errstate(all="ignore"), progress(kernel.entry.function.name) as show:
+        Dispatcher(state).run(show)
+        if state.log:
+            judge(state.log)
+    return state.counters
+
+
+def _count(name: str, value: int, *, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(value)
+
+
+def _dims(name: str, extent: Extent, most: Sequence[int]) -> Dims:
+    try:
+        sizes = [
+            operator.index(size) for size in ([extent] if isinstance(extent, int | np.integer) else extent)
+        ]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise InputError(f"{name} must be one to three integers, got {extent!r}")
+    x, y, z = (*sizes, 1, 1)[:3]
+    if not all(1 <= size <= limit for size, limit in zip((x, y, z), most, strict=True)):
+        raise InputError(f"{name} must lie between (1, 1, 1) and {tuple(most)}, got {(x, y, z)}")
+    return x, y, z
+
+
+def _geometry(kernel: Kernel, grid: Extent, block: Extent, cluster: Extent | None) -> Geometry:
+    name, directives = kernel.entry.function.name, kernel.entry.function.directives
+    grid, block = _dims("grid", grid, limits.MAX_GRID_DIMS), _dims("block", block, limits.MAX_BLOCK_DIMS)
+    most = min(limits.MAX_BLOCK_THREADS, math.prod(directives.get("maxntid", limits.MAX_BLOCK_DIMS)))
+    if math.prod(block) > most:
+        raise InputError(
+            f"a CTA of {name} has at most {most} threads, but block {block} has {math.prod(block)}"
+        )
+    if (
+        "reqntid" in directives
+        and (required := _dims(".reqntid", directives["reqntid"], limits.MAX_BLOCK_DIMS)) != block
+    ):
+        raise InputError(f"{name} requires block {required} (.reqntid), got {block}")
+    largest = (limits.MAX_CLUSTER_CTAS,) * 3
+    shape = None if cluster is None else _dims("cluster", cluster, largest)
+    if "reqnctapercluster" in directives:
+        required = _dims(".reqnctapercluster", directives["reqnctapercluster"], largest)
+        if shape not in (None, required):
+            raise InputError(f"{name} requires cluster {required} (.reqnctapercluster), got {shape}")
+        shape = required
+    if shape is None and "explicitcluster" in directives:
+        raise InputError(f"{name} must be launched with a cluster shape (.explicitcluster)")
+    geometry = Geometry(grid, block, shape or (1, 1, 1), shape is not None)
+    most = min((limits.MAX_CLUSTER_CTAS, *directives.get("maxclusterrank", ())))
+    if geometry.ctas > most:
+        raise InputError(f"a cluster of {name} has at most {most} CTAs, but {shape} has {geometry.ctas}")
+    if any(whole % part for whole, part in zip(grid, geometry.cluster, strict=True)):
+        raise InputError(f"grid {grid} counts CTAs, and must be a multiple of cluster {shape}")
+    return geometry
+
+
+def _check_parameters(kernel: Kernel, values: Sequence[bytes]) -> None:
+    function, layout = kernel.entry.function, kernel.layout
+    most = limits.MAX_PARAMETER_BYTES if layout.unit.version >= (8, 1) else limits.MAX_PARAMETER_BYTES_PTX80
+    if layout.parameter_bytes > most:
+        raise InputError(
+            f"{function.name} has {layout.parameter_bytes} bytes of parameters; the limit is {most}"
+        )
+    if len(values) != len(function.parameters):
+        raise InputError(f"{function.name} takes {len(function.parameters)} arguments, got {len(values)}")
+    for index, (parameter, value) in enumerate(zip(function.parameters, values, strict=True)):
+        if len(value) != parameter.bytes:
+            raise InputError(
+                f"argument {index} has {len(value)} bytes, but {parameter.name} "
+                f"(PTX line {parameter.line}) takes {parameter.bytes}"
+            )

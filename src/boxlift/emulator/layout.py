@@ -1,0 +1,143 @@
+"""Gives every variable that a kernel uses its place, and lays out the generic address space."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from boxlift.emulator.ptx.syntax import Address, Function, Group, Name, Number, Operand, Scope, Unit, Variable
+from boxlift.emulator.ptx.types import Type
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.hopper.occupancy import MAX_CONSTANT_BYTES, MAX_LOCAL_BYTES, RESERVED_SHARED_BYTES
+
+# Global addresses are the host's own. The other spaces get windows where no host memory can lie.
+WINDOW_SHIFT = 56
+WINDOWS = {
+    "global": 0,
+    "shared": 0x71 << WINDOW_SHIFT,
+    "local": 0x72 << WINDOW_SHIFT,
+    "const": 0x73 << WINDOW_SHIFT,
+    "param": 0x74 << WINDOW_SHIFT,
+}
+SHARED_START = RESERVED_SHARED_BYTES
+RANK_SHIFT = 24
+"""Above this bit a shared address holds 0 for the thread's own CTA, or a cluster rank plus 1."""
+MAX_GLOBAL_VARIABLE_BYTES = 1 << 30
+_FRAME_ALIGNMENT_BYTES = 128
+_FIRST_FUNCTION_ADDRESS = 0x1000
+
+
+def literal_bits(number: Number, wanted: Type) -> int:
+    """The bit pattern of a literal that is used as the given type."""
+    value, size = number
+    if size and wanted.is_float and size != wanted.bytes:
+        value, size = struct.unpack("<f" if size == 4 else "<d", int(value).to_bytes(size, "little"))[0], 0
+    if not size and (isinstance(value, float) or wanted.name in ("f32", "f64")):
+        dtype = wanted.dtype if wanted.is_float else np.dtype(f"f{max(wanted.bytes, 2)}")
+        value = int.from_bytes(np.array(value).astype(dtype).tobytes(), "little")
+    return int(value) % (1 << wanted.bits)
+
+
+def find_variable(scope: Scope, name: str) -> Variable | None:
+    return next((each.variables[name] for each in scope.chain() if name in each.variables), None)
+
+
+class Layout:
+    def __init__(self, unit: Unit, entry: Function) -> None:
+        self.unit = unit
+        self.offsets: dict[Variable, int] = {}
+        self.functions, used = _reachable(unit, entry)
+        self.function_addresses = {
+            function.name: _FIRST_FUNCTION_ADDRESS + 16 * index
+            for index, function in enumerate(self.functions)
+        }
+        self.kernel_parameters = frozenset(entry.parameters)
+        self.parameter_bytes = self._place(entry.parameters, 0)
+
+        def in_space(space: str) -> list[Variable]:
+            return sorted((each for each in used if each.space == space), key=lambda each: each.line)
+
+        static_end = self._place([each for each in in_space("shared") if not each.extern], SHARED_START)
+        dynamic = [each for each in in_space("shared") if each.extern]
+        alignment = max([16, *(each.alignment for each in dynamic)])
+        self.dynamic_start = static_end + (-static_end % alignment if dynamic else 0)
+        self.offsets |= dict.fromkeys(dynamic, self.dynamic_start)
+        self.shared = in_space("shared")
+        self.constants, self.globals = in_space("const"), in_space("global")
+        for variable in self.constants + self.globals:
+            if variable.extern:
+                raise UnsupportedError(
+                    f"PTX line {variable.line}: {variable.name} is defined in another module"
+                )
+        self.constant_bytes = _within(self._place(self.constants, 0), MAX_CONSTANT_BYTES, "constant memory")
+        self.global_bytes = _within(
+            self._place(self.globals, 0), MAX_GLOBAL_VARIABLE_BYTES, "global variables"
+        )
+        self.frame_bytes = {function: self._frame(function) for function in self.functions}
+
+    def _place(self, variables: Iterable[Variable], end: int) -> int:
+        for variable in variables:
+            self.offsets[variable] = end + -end % variable.alignment
+            end = self.offsets[variable] + variable.bytes
+        return end
+
+    def _frame(self, function: Function) -> int:
+        """Parameters of device functions, and of the calls to them, live in local memory."""
+        own = [] if function.is_entry else function.parameters + function.results
+        end = self._place(own + [each for each in function.variables if each.space in ("local", "param")], 0)
+        return _within(end + -end % _FRAME_ALIGNMENT_BYTES, MAX_LOCAL_BYTES, "local memory")
+
+    def initial_values(self, variable: Variable, globals_address: int) -> bytes:
+        def bits(value: Operand) -> int:
+            if isinstance(value, Number):
+                return literal_bits(value, variable.type)
+            if isinstance(value, Name) and value.text in self.function_addresses:
+                return self.function_addresses[value.text]
+            if isinstance(value, Name) and (target := self.unit.scope.variables.get(value.text)):
+                base = globals_address if target.space == "global" else WINDOWS[target.space] * value.generic
+                return (base + self.offsets[target] + value.offset) % (1 << variable.type.bits)
+            raise InputError(f"PTX line {variable.line}: cannot evaluate the initializer of {variable.name}")
+
+        return b"".join(bits(value).to_bytes(variable.type.bytes, "little") for value in variable.initializer)
+
+    def name_shared(self, address: int) -> str:
+        """As in 'tile+128'."""
+        below = [each for each in self.shared if self.offsets[each] <= address]
+        if not below:
+            return f"shared address {address:#x}"
+        variable = max(below, key=self.offsets.__getitem__)
+        return f"{variable.name}+{address - self.offsets[variable]}"
+
+
+def _within(size: int, limit: int, what: str) -> int:
+    if size > limit:
+        raise InputError(f"the kernel needs {size} bytes of {what}; the limit is {limit}")
+    return size
+
+
+def _names(operands: Iterable[Operand]) -> Iterator[str]:
+    for operand in operands:
+        if isinstance(operand, Name):
+            yield operand.text
+        elif isinstance(operand, Address) and operand.base:
+            yield operand.base.text
+        elif isinstance(operand, Group) and operand.bracket == "(":
+            yield from _names(operand.items)
+
+
+def _reachable(unit: Unit, entry: Function) -> tuple[list[Function], list[Variable]]:
+    """The functions and variables that the entry can come to use."""
+    functions = [entry]
+    variables: dict[Variable, None] = {}
+    for function in functions:
+        variables |= dict.fromkeys(function.variables)
+        names = {name for each in function.body or () for name in _names(each.operands)}
+        pending = sorted(names & (unit.functions.keys() | unit.scope.variables.keys()))
+        while pending:
+            name = pending.pop()
+            if (callee := unit.functions.get(name)) and not callee.is_entry and callee not in functions:
+                functions.append(callee)
+            elif (variable := unit.scope.variables.get(name)) and variable not in variables:
+                variables[variable] = None
+                pending += _names(variable.initializer)
+    return functions, list(variables)

@@ -1,0 +1,1 @@
+"""The state of a running grid, and the scheduling of its threads."""

@@ -1,0 +1,113 @@
+"""The result of a wgmma, kept as a matrix until an ordinary instruction needs its registers.
+
+A chain of wgmmas thus never shuffles fragments, and its products are summed several steps at a time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from boxlift.emulator.ptx.types import Array, DType, packed
+from boxlift.emulator.report import Mention, Site
+from boxlift.errors import FaultKind, KernelFault
+from boxlift.hopper.fragments import WARPGROUP_THREADS
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.strand import Strand
+
+
+@dataclass(eq=False)
+class Accumulator:
+    base: Array | None
+    """Indexed by cluster, warpgroup, row and column. None for zeros."""
+    terms: tuple[tuple[Array, Array], ...]
+    """Pairs of A and the transpose of B, whose products are still to be added."""
+    dtype: DType
+    warpgroups: tuple[int, ...]
+    """The first lane of each."""
+    lanes: int
+    site: Site
+    time: int
+    in_flight: bool
+
+    def matrix(self) -> Array:
+        if self.terms:
+            a, b = (np.concatenate(parts, axis=-1) for parts in zip(*self.terms, strict=True))
+            total = a @ b.swapaxes(-1, -2)
+            if self.base is not None:
+                total += self.base
+            self.base, self.terms = total, ()
+        assert self.base is not None
+        return self.base
+
+    @cached_property
+    def registers(self) -> Array:
+        """Indexed by register, cluster and lane. This is `accumulator_positions`, as a transposition."""
+        matrix = self.matrix()
+        matrix = (matrix.astype(np.int64) if self.dtype.kind == "i" else matrix).astype(
+            self.dtype, copy=False
+        )
+        clusters, groups, _, columns = matrix.shape
+        if self.dtype.itemsize == 2:
+            matrix = packed(matrix.reshape(clusters, groups, -1, 2))
+        split = matrix.reshape(clusters, groups, 4, 2, 8, columns // 8, 4, -1)
+        held = split.transpose(5, 3, 7, 0, 1, 2, 4, 6).reshape(-1, clusters, groups * WARPGROUP_THREADS)
+        if held.shape[2] == self.lanes:
+            return held
+        registers = np.zeros((len(held), clusters, self.lanes), held.dtype)
+        for index, first in enumerate(self.warpgroups):
+            start = index * WARPGROUP_THREADS
+            registers[..., first : first + WARPGROUP_THREADS] = held[..., start : start + WARPGROUP_THREADS]
+        return registers
+
+
+class InFlight(Exception):
+    """An instruction has read a register that a wgmma may still be writing."""
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        self.site = accumulator.site
+
+    def fault(self, strand: Strand) -> KernelFault:
+        return strand.fault(
+            FaultKind.RACE,
+            "an accumulator register is read while a wgmma may still be writing it",
+            "put wgmma.commit_group, and a wgmma.wait_group that covers it, before this instruction",
+            Mention(self.site, "the wgmma in flight"),
+        )
+
+
+class Fragment:
+    """Stands in for one register of an accumulator. It quacks enough for a register to be read."""
+
+    __slots__ = ("accumulator", "index")
+    dtype = None
+
+    def __init__(self, accumulator: Accumulator, index: int) -> None:
+        self.accumulator = accumulator
+        self.index = index
+
+    def contents(self) -> Array:
+        value: Array = self.accumulator.registers[self.index]
+        return value
+
+    def view(self, dtype: DType) -> Array:
+        if self.accumulator.in_flight:
+            raise InFlight(self.accumulator)
+        return self.contents().view(dtype)
+
+    def of(self, rows: Array, memo: dict[int, Any]) -> Fragment:
+        """For some of the clusters."""
+        whole = self.accumulator
+        if id(whole) not in memo:
+            matrix = whole.matrix()[rows]
+            memo[id(whole)] = dataclasses.replace(whole, base=matrix)
+        return Fragment(memo[id(whole)], self.index)
+
+
+def in_flight(value: object) -> bool:
+    return isinstance(value, Fragment) and value.accumulator.in_flight

@@ -1,0 +1,209 @@
+"""The barriers that are no objects in memory: named ones, the cluster's, and the warp's."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from boxlift.emulator.machine.geometry import Geometry
+from boxlift.emulator.machine.lanes import agreed, warp_bits
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import Mention, Site
+from boxlift.errors import FaultKind
+from boxlift.hopper.limits import NAMED_BARRIERS, WARP_THREADS
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.cohort import Cohort
+    from boxlift.emulator.machine.strand import Strand
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """Threads that came to a named barrier by one instruction."""
+
+    lanes: Array
+    site: Site
+    expected: int | None
+    """Threads; None for the whole CTA."""
+    waits: bool
+    aligned: bool
+    clock: Array | None
+    votes: Array | None = None
+    """For bar.red: the predicate of each lane, in each cluster."""
+
+
+class Barriers:
+    """Its arrays are replaced and never changed, so a shallow copy is independent."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        nobody = np.zeros(geometry.lanes, bool)
+        self.held = nobody
+        """The lanes that wait at a named barrier."""
+        self.named: dict[tuple[int, int], tuple[Arrival, ...]] = {}
+        self.tally = np.zeros((1, geometry.lanes), np.int64)
+        self.voters = np.zeros((1, geometry.lanes), np.int64)
+        """The true predicates, and all of them, in each lane's last bar.red."""
+        self.cluster_arrived = nobody
+        self.cluster_owed = nobody
+        """The lanes that have arrived at the cluster barrier, and not yet waited."""
+        self.cluster_clock: Array | None = None
+        self.cluster_last_clock: Array | None = None
+        self.warp_masks = np.zeros(geometry.lanes, np.uint32)
+        """What each lane in bar.warp.sync waits for."""
+
+    def part(self, rows: Array) -> Barriers:
+        part = copy.copy(self)
+        part.tally = self.tally[rows] if len(self.tally) > 1 else self.tally
+        part.named = {
+            key: tuple(
+                each if each.votes is None else replace(each, votes=each.votes[rows]) for each in arrivals
+            )
+            for key, arrivals in self.named.items()
+        }
+        return part
+
+    def _mask(self, lanes: Array) -> Array:
+        mask = np.zeros(self.geometry.lanes, bool)
+        mask[lanes] = True
+        return mask
+
+    # Named barriers
+
+    def arrive(self, strand: Strand, name: int, arrival: Arrival) -> None:
+        """The lanes are those of one CTA."""
+        cohort, expected = strand.cohort, arrival.expected
+        if name >= NAMED_BARRIERS or (expected is not None and (expected % WARP_THREADS or not expected)):
+            raise strand.fault(
+                FaultKind.BARRIER_MISUSE,
+                f"a named barrier needs an id below {NAMED_BARRIERS} and a positive multiple of "
+                f"{WARP_THREADS} "
+                f"threads, but has id {name} and {'all' if expected is None else expected} threads",
+                "count whole warps",
+            )
+        key = int(self.geometry.rank[arrival.lanes[0]]), name
+        if cohort.checker:
+            for earlier in self.named.get(key, ()):
+                self._compare(strand, name, earlier, arrival)
+        self.named[key] = (*self.named.get(key, ()), arrival)
+        if arrival.waits:
+            self.held = self.held | self._mask(arrival.lanes)
+        self.settle(cohort)
+
+    def _compare(self, strand: Strand, name: int, earlier: Arrival, arrival: Arrival) -> None:
+        counts = [each.expected or self.geometry.cta_lanes for each in (earlier, arrival)]
+        same_warp = np.isin(arrival.lanes // WARP_THREADS, earlier.lanes // WARP_THREADS).any()
+        if counts[0] != counts[1]:
+            problem, fix = (
+                f"is told to expect {counts[1]} threads and {counts[0]}",
+                "give each group its own id",
+            )
+        elif (earlier.votes is None) != (arrival.votes is None):
+            problem, fix = "mixes bar.red with plain arrivals", "give the reduction its own id"
+        elif same_warp and np.isin(arrival.lanes, earlier.lanes).any():
+            problem, fix = "is reached again before it has opened", "make the warp wait between its arrivals"
+        elif same_warp and arrival.aligned and earlier.site.instruction is not arrival.site.instruction:
+            problem = "is reached by one warp at two instructions, which bar.sync forbids"
+            fix = "move the barrier out of the divergent code"
+        else:
+            return
+        other = Mention(earlier.site, f"earlier, by {strand.cohort.name(earlier.lanes)}")
+        by = strand.cohort.name(arrival.lanes)
+        raise strand.fault(FaultKind.BARRIER_MISUSE, f"named barrier {name} {problem}", fix, other, by=by)
+
+    def standing(self, cohort: Cohort, key: tuple[int, int]) -> tuple[Array, int]:
+        """The warps that have wholly arrived, in order, and how many the barrier needs."""
+        arrivals, geometry = self.named[key], self.geometry
+        first = key[0] * geometry.cta_lanes
+        span = slice(first, first + geometry.cta_lanes)
+        alive = warp_bits(agreed(cohort.alive.mask)[span])
+        here = warp_bits(self._mask(np.concatenate([each.lanes for each in arrivals]))[span])
+        complete = np.flatnonzero((here != 0) & (alive & ~here == 0))
+        needed = (arrivals[0].expected or geometry.cta_lanes) // WARP_THREADS
+        # A barrier that lacks only warps that have exited opens.
+        if needed <= len(alive):
+            needed = min(needed, int(np.count_nonzero(alive | here)))
+        return complete + first // WARP_THREADS, needed
+
+    def settle(self, cohort: Cohort) -> None:
+        for key in list(self.named):
+            while key in self.named:
+                warps, needed = self.standing(cohort, key)
+                if len(warps) < needed:
+                    break
+                self._open(cohort, key, warps[:needed] if len(warps) > needed else None)
+
+    def _open(self, cohort: Cohort, key: tuple[int, int], warps: Array | None) -> None:
+        """`warps` picks those that count, when more have come than the barrier expects."""
+        arrivals = self.named.pop(key)
+        if warps is not None:
+            parts = [(each, np.isin(each.lanes // WARP_THREADS, warps)) for each in arrivals]
+            self.named[key] = tuple(
+                _share(cohort, each, ~counts) for each, counts in parts if not counts.all()
+            )
+            arrivals = tuple(_share(cohort, each, counts) for each, counts in parts if counts.any())
+        released = self._mask(
+            np.concatenate([each.lanes[: len(each.lanes) * each.waits] for each in arrivals])
+        )
+        self.held = self.held & ~released
+        if votes := [each.votes for each in arrivals if each.votes is not None]:
+            self.tally = np.where(
+                released, np.concatenate(votes, axis=1).sum(axis=1, keepdims=True), self.tally
+            )
+            self.voters = np.where(released, np.count_nonzero(released), self.voters)
+        if cohort.checker and released.any():
+            clock = np.maximum.reduce([each.clock for each in arrivals if each.clock is not None])
+            cohort.checker.meet(np.flatnonzero(released), clock)
+        cohort.epoch += 1
+
+    # The cluster barrier
+
+    def arrive_at_cluster(self, strand: Strand, clock: Array | None) -> None:
+        lanes = strand.lanes.together()
+        if strand.cohort.checker and self.cluster_owed[lanes].any():
+            problem = "a thread arrives at the cluster barrier twice without waiting in between"
+            raise strand.fault(
+                FaultKind.BARRIER_MISUSE, problem, "pair each arrive with a barrier.cluster.wait"
+            )
+        self.cluster_arrived = self.cluster_arrived | strand.lanes.mask[0]
+        self.cluster_owed = self.cluster_owed | strand.lanes.mask[0]
+        if clock is not None:
+            self.cluster_clock = (
+                clock if self.cluster_clock is None else np.maximum(clock, self.cluster_clock)
+            )
+        self.settle_cluster(strand.cohort)
+
+    def settle_cluster(self, cohort: Cohort) -> None:
+        if self.cluster_arrived.any() and not (agreed(cohort.alive.mask) & ~self.cluster_arrived).any():
+            self.cluster_arrived = np.zeros_like(self.cluster_arrived)
+            self.cluster_last_clock, self.cluster_clock = self.cluster_clock, None
+            cohort.epoch += 1
+
+    # bar.warp.sync
+
+    def arrive_in_warp(self, cohort: Cohort, lanes: Array, masks: Array) -> None:
+        self.warp_masks = self.warp_masks.copy()
+        self.warp_masks[lanes] = masks
+        self.settle_warps(cohort)
+
+    def settle_warps(self, cohort: Cohort) -> None:
+        if not self.warp_masks.any():
+            return
+        absent = warp_bits(agreed(cohort.alive.mask) & (self.warp_masks == 0)).repeat(WARP_THREADS)
+        lanes = np.flatnonzero((self.warp_masks != 0) & (self.warp_masks & absent == 0))
+        if len(lanes):
+            if cohort.checker:
+                cohort.checker.meet_in_groups(lanes, lanes // WARP_THREADS << 32 | self.warp_masks[lanes])
+            self.warp_masks = np.where(self._mask(lanes), np.uint32(0), self.warp_masks)
+            cohort.epoch += 1
+
+
+def _share(cohort: Cohort, arrival: Arrival, chosen: Array) -> Arrival:
+    lanes = arrival.lanes[chosen]
+    clock = cohort.checker.release(lanes) if cohort.checker else None
+    return replace(
+        arrival, lanes=lanes, clock=clock, votes=None if arrival.votes is None else arrival.votes[:, chosen]
+    )

@@ -1,0 +1,70 @@
+"""Clusters that run in lock step. They share barrier state and the checker; their data differs."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from boxlift.emulator.check.checker import Checker
+from boxlift.emulator.machine.barriers import Barriers
+from boxlift.emulator.machine.geometry import Geometry
+from boxlift.emulator.machine.lanes import Lanes
+from boxlift.emulator.machine.mbarriers import MBarriers
+from boxlift.emulator.machine.strand import Registers, Strand
+from boxlift.emulator.program import Block
+from boxlift.emulator.ptx.types import Array
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.grid import Grid
+
+
+class Cohort:
+    def __init__(self, grid: Grid, clusters: Array) -> None:
+        geometry = grid.geometry
+        self.grid: Grid = grid
+        self.geometry: Geometry = geometry
+        self.clusters: Array = clusters
+        """Their indices in the grid."""
+        self.size = len(clusters)
+        self.alive = Lanes((geometry.thread < geometry.threads)[None])
+        self.strands = [Strand(self, self.alive, grid.kernel.entry)]
+        self.shared = np.zeros((self.size, geometry.ctas * grid.shared_stride), np.uint8)
+        self.local = np.zeros((self.size, geometry.lanes, grid.kernel.entry.frame_bytes), np.uint8)
+        self.barriers = Barriers(geometry)
+        self.mbarriers = MBarriers()
+        self.checker = Checker(grid) if grid.check else None
+        self.epoch = 0
+        """Advances whenever a gate may have opened."""
+        self.steps = 0
+        self.slept_nanoseconds = 0
+        self.idle_rounds = 0
+        self.timeouts = 0
+        self.seen_version = -1
+        self.loop_states: dict[tuple[Block, bytes], Registers] = {}
+
+    def name(self, lanes: Array | int, row: int = 0) -> str:
+        return self.geometry.name(int(self.clusters[row]), lanes)
+
+    def name_shared(self, index: int) -> str:
+        """Names a byte of `shared`."""
+        rank, address = divmod(index, self.grid.shared_stride)
+        name = self.grid.kernel.layout.name_shared(address)
+        return f"{name} in cluster rank {rank}" if self.geometry.ctas > 1 else name
+
+    def part(self, rows: Array) -> Cohort:
+        """An independent cohort of some of the clusters."""
+        part = copy.copy(self)
+        part.clusters, part.size = self.clusters[rows], len(rows)
+        part.alive = self.alive if self.alive.uniform else Lanes(self.alive.mask[rows])
+        memo: dict[int, Any] = {}
+        strands = (strand.part(part, rows, memo) for strand in self.strands)
+        part.strands = [strand for strand in strands if strand.lanes.count]
+        part.shared, part.local = self.shared[rows], self.local[rows]
+        part.barriers = self.barriers.part(rows)
+        part.mbarriers = self.mbarriers.copy()
+        part.checker = self.checker and self.checker.part(rows)
+        part.epoch += 1
+        part.loop_states = {}
+        return part

@@ -1,0 +1,70 @@
+"""Feeds the clusters of a grid to cohorts, and takes turns among those that could be resident together."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from boxlift.emulator.layout import SHARED_START
+from boxlift.emulator.machine.cohort import Cohort
+from boxlift.emulator.machine.grid import Grid
+from boxlift.emulator.machine.lanes import Disagreement
+from boxlift.emulator.machine.scheduler import Outcome, advance, deadlock
+from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.occupancy import resident_ctas
+
+# Large enough to hide the interpreter's overhead, and small enough for registers to stay in the cache.
+COHORT_LANES = 1 << 15
+_COHORT_MEMORY_BYTES = 32 << 20
+_IDLE_ROUNDS_OF_A_DEADLOCK = 8
+
+
+class Dispatcher:
+    def __init__(self, grid: Grid) -> None:
+        geometry = grid.geometry
+        self._grid = grid
+        self._total = math.prod(geometry.cluster_grid)
+        self._capacity = resident_ctas(geometry.cta_lanes, grid.shared_end - SHARED_START) // geometry.ctas
+        frames = sum(grid.kernel.layout.frame_bytes.values())
+        cluster_bytes = geometry.ctas * grid.shared_stride + geometry.lanes * frames
+        self._cohort_size = max(1, min(COHORT_LANES // geometry.lanes, _COHORT_MEMORY_BYTES // cluster_bytes))
+        self._started = self._finished = 0
+        self._parts: list[tuple[Cohort, Array]] = []
+        """Shares of split cohorts. Each is copied out only when its turn comes."""
+        self._spinning: deque[Cohort] = deque()
+
+    def run(self, show_progress: Callable[[int, int], None]) -> None:
+        while cohort := self._next():
+            try:
+                while (outcome := advance(cohort)) is Outcome.BUSY:
+                    show_progress(self._finished, self._total)
+            except Disagreement as disagreement:
+                self._parts += [(cohort, rows) for rows in reversed(disagreement.parts)]
+                continue
+            if outcome is Outcome.SPINNING:
+                self._spinning.append(cohort)
+                continue
+            if cohort.checker:
+                cohort.checker.finish(cohort)
+            self._finished += cohort.size
+            show_progress(self._finished, self._total)
+
+    def _next(self) -> Cohort | None:
+        grid, spinning = self._grid, self._spinning
+        if self._parts:
+            whole, rows = self._parts.pop()
+            return whole.part(rows)
+        # Those that may have been answered go first, so that few cohorts are ever under way.
+        if answered := next((each for each in spinning if each.seen_version != grid.version), None):
+            spinning.remove(answered)
+            return answered
+        room = self._capacity - (self._started - self._finished)
+        if count := min(self._cohort_size, room, self._total - self._started):
+            self._started += count
+            return Cohort(grid, np.arange(self._started - count, self._started))
+        if spinning and all(each.idle_rounds > _IDLE_ROUNDS_OF_A_DEADLOCK for each in spinning):
+            ctas = self._capacity * grid.geometry.ctas
+            remark = f"at most {ctas} of these CTAs are resident at once, so none may wait for a later one"
+            raise deadlock(list(spinning), remark if self._started < self._total else "")
+        return spinning.popleft() if spinning else None

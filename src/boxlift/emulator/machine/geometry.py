@@ -1,0 +1,81 @@
+"""The shape of a launch, and how its threads are numbered.
+
+A cluster is run as one wide CTA. Its *lanes* are the threads of its CTAs in rank order, with each CTA
+padded to whole warps.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import name_threads
+from boxlift.hopper.limits import WARP_THREADS
+
+Dims = tuple[int, int, int]
+
+
+def coordinate(index: Array, dims: Dims, axis: int) -> Array:
+    along: Array = index // math.prod(dims[:axis]) % dims[axis]
+    return along
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Dims
+    block: Dims
+    cluster: Dims
+    explicit_cluster: bool
+
+    @cached_property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @cached_property
+    def cta_lanes(self) -> int:
+        return self.threads + -self.threads % WARP_THREADS
+
+    @cached_property
+    def ctas(self) -> int:
+        """In one cluster."""
+        return math.prod(self.cluster)
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.ctas * self.cta_lanes
+
+    @cached_property
+    def cluster_grid(self) -> Dims:
+        x, y, z = (whole // part for whole, part in zip(self.grid, self.cluster, strict=True))
+        return x, y, z
+
+    @cached_property
+    def rank(self) -> Array:
+        """The CTA of each lane."""
+        return np.arange(self.lanes) // self.cta_lanes
+
+    @cached_property
+    def thread(self) -> Array:
+        """The index of each lane within its CTA."""
+        return np.arange(self.lanes) % self.cta_lanes
+
+    def cta_index(self, clusters: Array, ranks: Array, axis: int) -> Array:
+        first = coordinate(clusters, self.cluster_grid, axis) * self.cluster[axis]
+        index: Array = first + coordinate(ranks, self.cluster, axis) if self.cluster[axis] > 1 else first
+        return index
+
+    def name_cta(self, cluster: int, rank: int) -> str:
+        return (
+            f"CTA {tuple(int(self.cta_index(np.array(cluster), np.array(rank), axis)) for axis in range(3))}"
+        )
+
+    def name(self, cluster: int, lanes: Array | int) -> str:
+        """As in 'threads 0-31 of CTA (2, 0, 0)'."""
+        ordered = np.unique(lanes)
+        ranks = self.rank[ordered]
+        return " and ".join(
+            f"{name_threads(self.thread[ordered[ranks == rank]].tolist())} of {self.name_cta(cluster, rank)}"
+            for rank in np.unique(ranks).tolist()
+        )

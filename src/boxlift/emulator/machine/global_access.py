@@ -1,0 +1,106 @@
+"""Threads' loads and stores in global memory: checked, counted and logged."""
+
+import numpy as np
+
+from boxlift.emulator.check.global_log import Access
+from boxlift.emulator.check.unwritten import reaches_output
+from boxlift.emulator.counters import count_sectors
+from boxlift.emulator.machine.global_memory import Footprint
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.ptx.types import Array
+from boxlift.errors import FaultKind
+from boxlift.hopper.limits import SECTOR_BYTES, WARP_THREADS
+
+_ZERO = np.zeros(1, np.int64)
+
+
+def footprint_of(strand: Strand, addresses: Array, width: int, *, writes: bool) -> Footprint:
+    """Takes addresses as `Lanes.pick` gives them."""
+    lanes = strand.lanes
+    footprint = None
+    if lanes.uniform:
+        bases = addresses[:, 0].copy()
+        offsets = addresses[0] - bases[0]
+        if len(bases) == 1 or (addresses - offsets == bases[:, None]).all():
+            footprint = Footprint(bases, offsets, lanes.threads, width)
+        else:
+            rows = np.arange(len(bases)).repeat(lanes.count)
+            footprint = Footprint(_ZERO, addresses.ravel(), np.tile(lanes.threads, len(bases)), width, rows)
+    else:
+        footprint = Footprint(_ZERO, addresses[0], lanes.threads, width, lanes.clusters)
+    if int(np.bitwise_or.reduce(footprint.bases) | np.bitwise_or.reduce(footprint.offsets)) % width:
+        by, first = strand.culprits(addresses % width != 0)
+        where = strand.cohort.grid.memory.describe(int(addresses[first]))
+        problem = (
+            f"a {width}-byte access must be {width}-byte aligned, but lies {addresses[first] % width} "
+            f"past, at {where}"
+        )
+        raise strand.fault(FaultKind.MISALIGNED, problem, "align the data, or use narrower accesses", by=by)
+    require_inside(strand, footprint, writes=writes)
+    count(strand, footprint)
+    return footprint
+
+
+def require_inside(
+    strand: Strand, footprint: Footprint, *, writes: bool, widths: Array | None = None
+) -> None:
+    """`widths` is for accesses of which only the first bytes count."""
+    memory = strand.cohort.grid.memory
+    region = memory.holding(*footprint.bounds)
+    if region and (region.writable or not writes):
+        return
+    addresses = footprint.addresses()
+    index = memory.locate(addresses, footprint.width if widths is None else widths)
+    allowed = np.array([each.writable or not writes for each in memory.regions] + [False])
+    if allowed[index].all():
+        return
+    row, column = np.argwhere(~allowed[index])[0].tolist()
+    wrong, where = ~allowed[index[row]], memory.describe(int(addresses[row, column]))
+    problem, fix = "is out of bounds", "mask the access, or check its index and the size of the array"
+    if index[row, column] >= 0:
+        problem, fix = "would change a read-only array", "pass a writable array"
+    if footprint.rows is not None:
+        row = int(footprint.rows[column])
+        wrong &= footprint.rows == row
+    problem = f"a {footprint.width}-byte {'write' if writes else 'read'} at {where} {problem}"
+    raise strand.fault(
+        FaultKind.OUT_OF_BOUNDS, problem, fix, by=strand.cohort.name(footprint.lanes[wrong], row)
+    )
+
+
+def count(strand: Strand, footprint: Footprint) -> None:
+    cohort = strand.cohort
+    requests = footprint.lanes // WARP_THREADS
+    if footprint.rows is not None:
+        sectors = count_sectors(footprint.offsets, footprint.rows * cohort.geometry.lanes + requests)
+    else:
+        patterns, pattern = cohort.grid.patterns, (footprint.offsets.tobytes(), requests.tobytes())
+        sectors, phases = 0, np.bincount(footprint.bases % SECTOR_BYTES)
+        for phase in np.flatnonzero(phases).tolist():
+            if (key := (*pattern, phase)) not in patterns:
+                patterns[key] = count_sectors(footprint.offsets + phase, requests)
+            sectors += patterns[key] * int(phases[phase])
+        sectors *= cohort.size // len(footprint.bases)
+    cohort.grid.counters.global_bytes += sectors * SECTOR_BYTES
+
+
+def load(strand: Strand, addresses: Array, width: int, access: Access) -> Array:
+    footprint = footprint_of(strand, addresses, width, writes=False)
+    grid = strand.cohort.grid
+    if grid.log:
+        grid.log.record(strand, footprint, access)
+    return grid.memory.read(footprint).reshape(addresses.shape)
+
+
+def store(strand: Strand, addresses: Array, values: Array, access: Access) -> None:
+    footprint = footprint_of(strand, addresses, values.itemsize, writes=True)
+    grid, checker = strand.cohort.grid, strand.cohort.checker
+    if checker and checker.imagining:
+        return reaches_output(strand, grid.memory.read(footprint).reshape(addresses.shape), values)
+    if footprint.rows is not None:
+        values = np.broadcast_to(values, addresses.shape).reshape(1, -1)
+    if grid.log:
+        grid.log.record(strand, footprint, access, values)
+    if not strand.polled or grid.memory.read(footprint).tobytes() != values.tobytes():
+        grid.version += 1
+    return grid.memory.write(footprint, values)

@@ -1,0 +1,75 @@
+"""What all the CTAs of a launch have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from boxlift.emulator.check.global_log import GlobalLog
+from boxlift.emulator.counters import Counters
+from boxlift.emulator.machine.geometry import Geometry
+from boxlift.emulator.machine.global_memory import GlobalMemory
+from boxlift.emulator.program import Kernel
+from boxlift.emulator.ptx.syntax import Variable
+from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
+
+_BUFFER_ALIGNMENT_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Arguments:
+    parameters: Sequence[bytes]
+    allocations: Sequence[range]
+    read_only: Sequence[range]
+    dynamic_shared_bytes: int
+
+
+def _aligned_buffer(size: int) -> Array:
+    """Zeros, padded so that they can be viewed as any type."""
+    size += -size % 16
+    raw = np.zeros(size + _BUFFER_ALIGNMENT_BYTES, np.uint8)
+    start = -raw.ctypes.data % _BUFFER_ALIGNMENT_BYTES
+    return raw[start : start + size]
+
+
+class Grid:
+    def __init__(
+        self, kernel: Kernel, geometry: Geometry, arguments: Arguments, check: bool, budget: int
+    ) -> None:
+        layout = kernel.layout
+        self.kernel: Kernel = kernel
+        self.geometry = geometry
+        self.check = check
+        self.budget = budget
+        self.counters = Counters()
+        self.shared_end: int = layout.dynamic_start + arguments.dynamic_shared_bytes
+        self.shared_stride = self.shared_end + -self.shared_end % (8 * TMA_SHARED_ALIGNMENT_BYTES)
+        """From one CTA of a cluster to the next. It keeps the swizzle pattern's phase."""
+        self.parameters = _aligned_buffer(layout.parameter_bytes)
+        for variable, value in zip(kernel.entry.function.parameters, arguments.parameters, strict=True):
+            self._fill(self.parameters, variable, value)
+        self.constants = _aligned_buffer(layout.constant_bytes)
+        self._globals = _aligned_buffer(layout.global_bytes)
+        self.globals_address: int = self._globals.ctypes.data
+        for buffer, variables in ((self.constants, layout.constants), (self._globals, layout.globals)):
+            for variable in variables:
+                self._fill(buffer, variable, layout.initial_values(variable, self.globals_address))
+        own = range(self.globals_address, self.globals_address + layout.global_bytes)
+        self.memory = GlobalMemory([*arguments.allocations, own], arguments.read_only)
+        self.log = GlobalLog(geometry, self.memory) if check else None
+        self.version = 0
+        """Advances whenever something happens that a spinning thread could be waiting for."""
+        self._patterns: dict[tuple[Any, ...], Any] = {}
+
+    def _fill(self, buffer: Array, variable: Variable, value: bytes) -> None:
+        start = self.kernel.layout.offsets[variable]
+        buffer[start : start + len(value)] = np.frombuffer(value, np.uint8)
+
+    @property
+    def patterns(self) -> dict[tuple[Any, ...], Any]:
+        """Results that depend only on a pattern of addresses, which loops and later cohorts repeat."""
+        if len(self._patterns) > 4096:
+            self._patterns.clear()
+        return self._patterns

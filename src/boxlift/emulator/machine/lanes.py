@@ -1,0 +1,124 @@
+"""A set of threads within a cohort."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import WARP_THREADS
+
+
+class Disagreement(Exception):
+    """The clusters of a cohort differ in something that they must share, so the cohort has to split.
+
+    An instruction raises it before it has any effect, and is run again in each part.
+    """
+
+    def __init__(self, rows: Array) -> None:
+        parts: dict[bytes, list[int]] = {}
+        for index, row in enumerate(rows):
+            parts.setdefault(row.tobytes(), []).append(index)
+        self.parts = [np.array(part) for part in parts.values()]
+
+
+def agreed(rows: Array) -> Array:
+    """The one row that all clusters have."""
+    if len(rows) > 1 and (rows != rows[0]).any():
+        raise Disagreement(rows)
+    row: Array = rows[0]
+    return row
+
+
+def warp_bits(mask: Array) -> Array:
+    """One 32-bit lane mask for each warp."""
+    return np.packbits(np.ascontiguousarray(mask), axis=-1, bitorder="little").view(np.uint32)
+
+
+class Lanes:
+    """An immutable mask. It has one row when it is the same in every cluster (`uniform`)."""
+
+    def __init__(self, mask: Array) -> None:
+        if len(mask) > 1 and (mask == mask[0]).all():
+            mask = mask[:1]
+        self.mask = mask
+        self.uniform = len(mask) == 1
+        self.count = int(np.count_nonzero(mask))
+        self.full = self.count == mask.size
+        self._last_restriction: tuple[Array, bool, Lanes] | None = None
+
+    def __deepcopy__(self, memo: object) -> Lanes:
+        return self
+
+    def where(self, predicate: Array, wanted: bool = True) -> Lanes | None:
+        """The lanes in which the predicate has the wanted value; None if there are none."""
+        if predicate.size == 1:
+            return self if predicate.item() == wanted else None
+        last = self._last_restriction
+        if last and last[0] is predicate and last[1] == wanted:
+            subset = last[2]
+        else:
+            subset = Lanes(self.mask & (predicate if wanted else ~predicate))
+            self._last_restriction = predicate, wanted, subset
+        if subset.uniform == self.uniform and subset.count == self.count:
+            return self
+        return subset if subset.count else None
+
+    @cached_property
+    def _positions(self) -> tuple[Array, ...]:
+        return np.nonzero(self.mask)
+
+    @property
+    def threads(self) -> Array:
+        """The lane of each column that `pick` gives."""
+        return self._positions[1]
+
+    @property
+    def clusters(self) -> Array | None:
+        """The cluster of each column that `pick` gives; None when its rows are the clusters."""
+        return None if self.uniform else self._positions[0]
+
+    @cached_property
+    def bits(self) -> Array:
+        return warp_bits(self.mask)
+
+    @cached_property
+    def warps(self) -> int:
+        return int(np.count_nonzero(self.bits))
+
+    @cached_property
+    def whole_warps(self) -> bool:
+        return self.count == self.warps * WARP_THREADS
+
+    def together(self) -> Array:
+        """The lanes, for an instruction that every cluster must run with the same ones."""
+        if not self.uniform:
+            raise Disagreement(self.mask)
+        return self.threads
+
+    def pick(self, value: Array) -> Array:
+        """A register's values in these lanes: a row for each cluster or one for all; else one long row."""
+        if not self.uniform:
+            picked: Array = np.broadcast_to(value, self.mask.shape)[self.mask][None]
+            return picked
+        if value.shape[1] == 1:
+            return value if self.count == 1 else value.repeat(self.count, axis=1)
+        return value if self.full else value.take(self.threads, axis=1)
+
+    def spread(self, picked: Array) -> Array:
+        """The inverse of `pick`, with zeros in the other lanes."""
+        if self.full:
+            return picked
+        if self.uniform:
+            value: Array = np.zeros((len(picked), self.mask.shape[1]), picked.dtype)
+            value[:, self.threads] = picked
+        else:
+            value = np.zeros(self.mask.shape, picked.dtype)
+            value[self.mask] = picked[0]
+        return value
+
+    def common(self, value: Array) -> Array:
+        """A register's value in each lane, which has to be the same in all clusters."""
+        self.together()
+        return agreed(self.pick(value))

@@ -1,0 +1,119 @@
+"""The state of mbarrier objects (PTX ISA, "mbarrier"). It is the same in all clusters of a cohort."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import Mention, Site
+from boxlift.errors import FaultKind, KernelFault
+from boxlift.hopper.limits import MAX_MBARRIER_COUNT
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.strand import Strand
+
+
+@dataclass
+class MBarrier:
+    index: int
+    """Its place in a row of the cohort's shared memory."""
+    init: Site
+    expected: int
+    pending: int
+    phase: int = 0
+    expected_bytes: int = 0
+    arrived_bytes: int = 0
+
+    def misuse(self, strand: Strand, lanes: Array, problem: str, fix: str, *others: Mention) -> KernelFault:
+        problem = f"the mbarrier at {strand.cohort.name_shared(self.index)} {problem}"
+        return strand.fault(FaultKind.BARRIER_MISUSE, problem, fix, *others, by=strand.cohort.name(lanes))
+
+    @property
+    def origin(self) -> Mention:
+        return Mention(self.init, "initializes it")
+
+    def expect(self, strand: Strand, lanes: Array, size: int) -> None:
+        self.expected_bytes += size
+        self._limit_bytes(strand, lanes)
+
+    def deliver(self, strand: Strand, lanes: Array, size: int) -> None:
+        self.arrived_bytes += size
+        self._limit_bytes(strand, lanes)
+        self.test(strand, lanes)
+
+    def _limit_bytes(self, strand: Strand, lanes: Array) -> None:
+        if abs(balance := self.expected_bytes - self.arrived_bytes) > MAX_MBARRIER_COUNT:
+            problem = f"can count at most {MAX_MBARRIER_COUNT} bytes, but reaches {balance}"
+            raise self.misuse(strand, lanes, problem, "spread the copies over several phases")
+
+    def arrive(self, strand: Strand, lanes: Array, count: int) -> None:
+        if not 1 <= count <= self.pending:
+            problem = f"gets {count} more arrivals when {self.pending} of its {self.expected} are pending"
+            fix = (
+                "every thread that runs an arrive counts: predicate it on one thread, or raise the init count"
+            )
+            raise self.misuse(strand, lanes, problem, fix, self.origin)
+        self.pending -= count
+        if strand.cohort.checker and not self.pending and self.arrived_bytes > self.expected_bytes:
+            problem = (
+                f"expects {self.expected_bytes} bytes at its last arrival, but copies of "
+                f"{self.arrived_bytes} "
+                "are under way, so the phase can end before they land"
+            )
+            raise self.misuse(
+                strand, lanes, problem, "expect the bytes of every copy before the last arrival"
+            )
+        self.test(strand, lanes)
+
+    def test(self, strand: Strand, lanes: Array) -> None:
+        if self.pending or self.expected_bytes != self.arrived_bytes:
+            return
+        cohort = strand.cohort
+        if cohort.checker:
+            cohort.checker.phases.complete(strand, self, lanes)
+        self.phase += 1
+        self.pending, self.expected_bytes, self.arrived_bytes = self.expected, 0, 0
+        cohort.epoch += 1
+        cohort.timeouts = 0
+
+    def explain(self) -> tuple[str, str]:
+        """What keeps the phase from ending, and the likely fix."""
+        arrivals = f"expects {self.expected} arrivals, {self.expected - self.pending} came"
+        transfers = f"expects {self.expected_bytes} bytes, {self.arrived_bytes} arrived"
+        if not self.pending:
+            return (
+                transfers,
+                "make expect_tx the sum of the copies' sizes; a tile counts whole, also past an edge",
+            )
+        if self.expected_bytes or self.arrived_bytes:
+            arrivals += f"; it {transfers}"
+        if self.pending == self.expected and self.phase:
+            return (
+                arrivals,
+                f"phase {self.phase - 1} is already over: check the parity, and that no waiter is lapped",
+            )
+        return arrivals, f"make the count at {self.init} equal the number of threads that arrive"
+
+
+class MBarriers(dict[int, MBarrier]):
+    """The live ones, by index."""
+
+    def copy(self) -> MBarriers:
+        return MBarriers({index: copy.copy(barrier) for index, barrier in self.items()})
+
+    def find(self, strand: Strand, index: int, lanes: Array) -> MBarrier:
+        cohort = strand.cohort
+        if index not in self:
+            raise strand.fault(
+                FaultKind.BARRIER_MISUSE,
+                f"no mbarrier is live at {cohort.name_shared(index)}: it is not yet "
+                "initialized, or invalidated",
+                "run mbarrier.init, then a CTA or cluster barrier, before any use; put "
+                "mbarrier.inval after the last",
+                by=cohort.name(lanes),
+            )
+        if cohort.checker:
+            cohort.checker.phases.use(strand, self[index], lanes)
+        return self[index]

@@ -1,0 +1,124 @@
+"""Threads' loads and stores in shared memory, their own CTA's or another's."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.counters import count_passes
+from boxlift.emulator.layout import RANK_SHIFT, SHARED_START
+from boxlift.emulator.machine.lanes import agreed
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.ptx.types import UNITS, Array
+from boxlift.errors import FaultKind
+
+
+def resolve(strand: Strand, addresses: Array, size: int | Array, alignment: int) -> Array:
+    """Checks addresses, shaped as `Lanes.pick` gives them, and returns indices into a row of `shared`."""
+    grid = strand.cohort.grid
+    geometry, layout = grid.geometry, grid.kernel.layout
+    windows, offsets = addresses >> RANK_SHIFT, addresses & ((1 << RANK_SHIFT) - 1)
+    outside = (
+        (offsets < SHARED_START)
+        | (offsets + size > grid.shared_end)
+        | (windows > geometry.ctas)
+        | (windows < 0)
+    )
+    if outside.any():
+        by, first = strand.culprits(outside)
+        address, extent = (
+            int(addresses.flat[np.argmax(outside)]),
+            int(np.broadcast_to(size, outside.shape)[first]),
+        )
+        static, dynamic = layout.dynamic_start - SHARED_START, grid.shared_end - layout.dynamic_start
+        where = layout.name_shared(int(offsets[first]))
+        problem = (
+            f"{extent} bytes at {where} lie outside the CTA's shared memory of {static} static and "
+            f"{dynamic} dynamic bytes"
+        )
+        fix = "check the index, or launch with more dynamic shared memory"
+        if not 0 <= address >> RANK_SHIFT <= geometry.ctas:
+            problem = f"{address:#x} is no shared address in a cluster of {geometry.ctas}"
+            fix = "check the index and the cluster rank, and convert a generic address with cvta.to.shared"
+        raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, fix, by=by)
+    if (excess := offsets % alignment).any():
+        by, first = strand.culprits(excess != 0)
+        where = layout.name_shared(int(offsets[first]))
+        problem = (
+            f"this shared address must be {alignment}-byte aligned, but {where} lies "
+            f"{excess[first]} bytes past"
+        )
+        raise strand.fault(FaultKind.MISALIGNED, problem, f"align the buffer to {alignment} bytes", by=by)
+    if geometry.ctas == 1:
+        return offsets
+    index: Array = (
+        np.where(windows, windows - 1, geometry.rank[strand.lanes.threads]) * grid.shared_stride + offsets
+    )
+    return index
+
+
+class Plan(NamedTuple):
+    units: Array
+    """Indices into `shared` viewed in units of the width: into every row, or if `flat`, into all of it."""
+    flat: bool
+    passes: int
+    ideal_passes: int
+
+
+def plan(strand: Strand, addresses: Array, width: int, *, may_pair: bool = False) -> Plan:
+    cohort, lanes = strand.cohort, strand.lanes
+    if cohort.checker:
+        lanes.together()
+        addresses = agreed(addresses)[None]
+    elif len(addresses) > 1 and (addresses == addresses[0]).all():
+        addresses = addresses[:1]
+    if lanes.uniform and len(addresses) == 1:
+        patterns, key = cohort.grid.patterns, (addresses.tobytes(), lanes.threads.tobytes(), width, may_pair)
+        if key not in patterns:
+            index = resolve(strand, addresses, width, width)[0]
+            patterns[key] = index // width, *count_passes(index, lanes.threads, width, may_pair=may_pair)
+        units, passes, ideal = patterns[key]
+        return Plan(units, False, passes * cohort.size, ideal * cohort.size)
+    index = resolve(strand, addresses, width, width)
+    rows = np.arange(cohort.size)[:, None] if lanes.clusters is None else lanes.clusters[None]
+    everyone = (rows * cohort.geometry.lanes + lanes.threads).ravel()
+    passes, ideal = count_passes(index.ravel(), everyone, width, may_pair=may_pair)
+    return Plan((rows * cohort.shared.shape[1] + index) // width, True, passes, ideal)
+
+
+def _count(strand: Strand, access: Plan) -> None:
+    counters = strand.cohort.grid.counters
+    counters.shared_passes += access.passes
+    counters.shared_ideal_passes += access.ideal_passes
+
+
+def load(
+    strand: Strand, addresses: Array, width: int, *, may_pair: bool = True, strong: bool = False
+) -> Array:
+    cohort = strand.cohort
+    access = plan(strand, addresses, width, may_pair=may_pair)
+    values = cohort.shared.view(UNITS[width]).take(access.units, axis=None if access.flat else 1)
+    if checker := cohort.checker:
+        values = checker.as_read(strand, access.units, values)
+        if not checker.imagining:
+            checker.shared.load(strand, access.units, width, strong=strong)
+    _count(strand, access)
+    return values
+
+
+def store(strand: Strand, addresses: Array, values: Array, *, strong: bool = False) -> None:
+    cohort = strand.cohort
+    access = plan(strand, addresses, values.itemsize)
+    if checker := cohort.checker:
+        if checker.imagining:
+            return checker.taint(strand, access.units, values)
+        checker.shared.store(strand, access.units, values, strong=strong)
+    _count(strand, access)
+    return put(strand, access, values)
+
+
+def put(strand: Strand, access: Plan, values: Array) -> None:
+    memory = strand.cohort.shared.view(values.dtype)
+    if access.flat:
+        memory.reshape(-1)[access.units] = values
+    else:
+        memory[:, access.units] = values

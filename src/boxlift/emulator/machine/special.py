@@ -1,0 +1,87 @@
+"""The special registers (PTX ISA, "Special Registers")."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from boxlift.emulator.layout import SHARED_START
+from boxlift.emulator.machine.geometry import coordinate
+from boxlift.emulator.program import Reader
+from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import WARP_THREADS
+from boxlift.hopper.occupancy import MAX_RESIDENT_THREADS, MULTIPROCESSORS
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.cohort import Cohort
+
+Formula = Callable[["Cohort"], Array | int]
+_NANOSECONDS_PER_STEP = 16
+
+
+def _lane(cohort: Cohort) -> Array:
+    return cohort.geometry.thread[None] % WARP_THREADS
+
+
+def _rank(cohort: Cohort) -> Array:
+    return cohort.geometry.rank[None] if cohort.geometry.ctas > 1 else np.zeros((1, 1), np.int64)
+
+
+def _time(cohort: Cohort) -> int:
+    return cohort.steps * _NANOSECONDS_PER_STEP + cohort.slept_nanoseconds
+
+
+def _along(axis: int) -> dict[str, Formula]:
+    return {
+        "tid": lambda c: coordinate(c.geometry.thread[None], c.geometry.block, axis),
+        "ntid": lambda c: c.geometry.block[axis],
+        "ctaid": lambda c: c.geometry.cta_index(c.clusters[:, None], _rank(c), axis),
+        "nctaid": lambda c: c.geometry.grid[axis],
+        "clusterid": lambda c: coordinate(c.clusters[:, None], c.geometry.cluster_grid, axis),
+        "nclusterid": lambda c: c.geometry.cluster_grid[axis],
+        "cluster_ctaid": lambda c: coordinate(_rank(c), c.geometry.cluster, axis),
+        "cluster_nctaid": lambda c: c.geometry.cluster[axis],
+    }
+
+
+_FORMULAS: dict[str, Formula] = {
+    **{f"{name}.{'xyz'[axis]}": formula for axis in range(3) for name, formula in _along(axis).items()},
+    **{f"envreg{index}": lambda c: 0 for index in range(32)},
+    "laneid": _lane,
+    "warpid": lambda c: c.geometry.thread[None] // WARP_THREADS,
+    "nwarpid": lambda c: MAX_RESIDENT_THREADS // WARP_THREADS,
+    "smid": lambda c: (c.clusters[:, None] * c.geometry.ctas + _rank(c)) % MULTIPROCESSORS,
+    "nsmid": lambda c: MULTIPROCESSORS,
+    "gridid": lambda c: 1,
+    "cluster_ctarank": _rank,
+    "cluster_nctarank": lambda c: math.prod(c.geometry.cluster),
+    "is_explicit_cluster": lambda c: c.geometry.explicit_cluster,
+    "lanemask_eq": lambda c: 1 << _lane(c),
+    "lanemask_lt": lambda c: (1 << _lane(c)) - 1,
+    "lanemask_le": lambda c: (2 << _lane(c)) - 1,
+    "lanemask_gt": lambda c: -(2 << _lane(c)),
+    "lanemask_ge": lambda c: -(1 << _lane(c)),
+    "clock": _time,
+    "clock64": _time,
+    "clock_hi": lambda c: _time(c) >> 32,
+    "globaltimer": _time,
+    "globaltimer_lo": _time,
+    "globaltimer_hi": lambda c: _time(c) >> 32,
+    "dynamic_smem_size": lambda c: c.grid.shared_end - c.grid.kernel.layout.dynamic_start,
+    "total_smem_size": lambda c: c.grid.shared_end - SHARED_START,
+    "aggr_smem_size": lambda c: c.grid.shared_end,
+}
+
+
+def _reader(formula: Formula) -> Reader:
+    return lambda strand: _narrowest(np.array(formula(strand.cohort), np.int64, ndmin=2))
+
+
+def _narrowest(value: Array) -> Array:
+    return value[:1, :1] if (value == value[0, 0]).all() else value
+
+
+SPECIAL_REGISTERS = {f"%{name}": _reader(formula) for name, formula in _FORMULAS.items()}

@@ -1,0 +1,189 @@
+"""Threads that are at the same instruction, with their registers.
+
+A strand has registers of its own, so nothing is masked while threads are apart: values are blended once,
+when strands meet again. Arrays in registers are never changed in place.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from boxlift.emulator import report
+from boxlift.emulator.machine.accumulator import Fragment, in_flight
+from boxlift.emulator.machine.lanes import Lanes
+from boxlift.emulator.program import Block, Jump, Op, Routine
+from boxlift.emulator.ptx.types import Array
+from boxlift.errors import FaultKind, KernelFault
+
+if TYPE_CHECKING:
+    from boxlift.emulator.machine.cohort import Cohort
+
+Registers = dict[int, Any]
+"""Arrays that broadcast to (clusters, lanes), or `Fragment`s that stand for them."""
+CARRY = -1
+"""The slot of the condition code."""
+
+
+def _array(value: Any) -> Array:
+    array: Array = value.contents() if isinstance(value, Fragment) else value
+    return array
+
+
+def blend(mask: Array, chosen: Any, other: Any) -> Array:
+    first, second = _array(chosen), _array(other)
+    if first.size == 1 and second.size == 1 and first.tobytes() == second.tobytes():
+        return first
+    return np.where(mask, first, second.view(first.dtype))
+
+
+def _blend_all(mask: Array, chosen: Registers, other: Registers, live: Iterable[int]) -> Registers:
+    blended = {}
+    for slot in live:
+        first, second = chosen.get(slot), other.get(slot)
+        if first is None or second is None or first is second:
+            if (value := second if first is None else first) is not None:
+                blended[slot] = value
+        else:
+            blended[slot] = blend(mask, first, second)
+    return blended
+
+
+def _rows(registers: Registers, rows: Array, memo: dict[int, Any]) -> Registers:
+    """The registers of some clusters. Values that were one object stay so, which keeps merging cheap."""
+    for value in registers.values():
+        if id(value) not in memo:
+            is_fragment = isinstance(value, Fragment)
+            memo[id(value)] = (
+                value.of(rows, memo) if is_fragment else value[rows] if len(value) > 1 else value
+            )
+    return {slot: memo[id(value)] for slot, value in registers.items()}
+
+
+class Caller(NamedTuple):
+    """A function that waits for a call to return."""
+
+    routine: Routine
+    block: Block
+    jump: Jump
+    registers: Registers
+    frame: int
+
+
+class Strand:
+    op: Op
+    """The operation that is running."""
+
+    def __init__(self, cohort: Cohort, lanes: Lanes, routine: Routine) -> None:
+        self.cohort = cohort
+        self.lanes = lanes
+        self.routine = routine
+        self.block = routine.start
+        self.offset = 0
+        self.entered = False
+        """Whether it is past the block's gate."""
+        self.registers: Registers = {}
+        self.alternatives: Registers = {}
+        """What registers would hold, had unwritten shared memory held other bytes."""
+        self.callers: tuple[Caller, ...] = ()
+        self.frame = 0
+        self.blocked_at = -1
+        """The cohort's epoch when a gate last held it."""
+        self.polled = False
+        """It has read memory that it may be waiting on."""
+        self.yielded = False
+        self.timed_out = False
+        self.failed_wait: tuple[Op, int] | None = None
+        self.executed = 0
+        self.fenced_registers: Registers | None = None
+        """The registers at the last wgmma.fence."""
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        if not self.callers:
+            return (self.block.rank,)
+        return (*(caller.block.rank for caller in self.callers), self.block.rank)
+
+    def fork(self, lanes: Lanes) -> Strand:
+        other = copy.copy(self)
+        other.lanes, other.registers, other.alternatives = (
+            lanes,
+            self.registers.copy(),
+            self.alternatives.copy(),
+        )
+        return other
+
+    def can_join(self, other: Strand) -> bool:
+        if other.block is not self.block or other.entered or len(other.callers) != len(self.callers):
+            return False
+        if any(
+            mine.block is not theirs.block for mine, theirs in zip(self.callers, other.callers, strict=True)
+        ):
+            return False
+        # Warpgroups with different products in flight stay apart: blending would have to read them.
+        if ((self.lanes.bits != 0) & (other.lanes.bits != 0)).any():
+            return True
+        return not any(
+            (in_flight(mine) or in_flight(theirs)) and mine is not theirs
+            for slot in self.block.live
+            if (mine := self.registers.get(slot)) is not None
+            and (theirs := other.registers.get(slot)) is not None
+        )
+
+    def absorb(self, other: Strand) -> None:
+        mask, live = self.lanes.mask, self.block.live
+        if self.alternatives or other.alternatives:
+            doubtful = live & (self.alternatives.keys() | other.alternatives.keys())
+            mine, theirs = self.registers | self.alternatives, other.registers | other.alternatives
+            self.alternatives = _blend_all(mask, mine, theirs, doubtful)
+        self.registers = _blend_all(mask, self.registers, other.registers, (*live, CARRY))
+        self.callers = tuple(
+            ours._replace(
+                registers=_blend_all(mask, ours.registers, others.registers, ours.block.successors[0].live)
+            )
+            for ours, others in zip(self.callers, other.callers, strict=True)
+        )
+        self.lanes = Lanes(mask | other.lanes.mask)
+        self.polled |= other.polled
+        self.yielded &= other.yielded
+        if self.fenced_registers is not other.fenced_registers:
+            self.fenced_registers = None
+
+    def part(self, cohort: Cohort, rows: Array, memo: dict[int, Any]) -> Strand:
+        """Its share of a cohort that has split."""
+        part = self.fork(self.lanes if self.lanes.uniform else Lanes(self.lanes.mask[rows]))
+        part.cohort = cohort
+        part.registers, part.alternatives = (
+            _rows(self.registers, rows, memo),
+            _rows(self.alternatives, rows, memo),
+        )
+        part.callers = tuple(
+            each._replace(registers=_rows(each.registers, rows, memo)) for each in self.callers
+        )
+        part.fenced_registers = self.fenced_registers and _rows(self.fenced_registers, rows, memo)
+        return part
+
+    def culprits(self, wrong: Array | None = None) -> tuple[str, tuple[int, int]]:
+        """Names the threads of one cluster for which `wrong`, shaped as `Lanes.pick` gives, is true.
+
+        Also returns the position of the first of them.
+        """
+        lanes = self.lanes
+        if wrong is None:
+            wrong = np.ones((1, lanes.count), bool)
+        wrong = np.atleast_2d(wrong)
+        row, column = map(int, np.argwhere(wrong)[0])
+        cluster, chosen = row, wrong[row]
+        if lanes.clusters is not None:
+            cluster = int(lanes.clusters[column])
+            chosen = chosen & (lanes.clusters == cluster)
+        return self.cohort.name(lanes.threads[chosen], cluster), (row, column)
+
+    def fault(
+        self, kind: FaultKind, problem: str, fix: str, *others: report.Mention, by: str | None = None
+    ) -> KernelFault:
+        here = report.Mention(self.op.site, f"by {by or self.culprits()[0]}")
+        return report.fault(kind, problem, [here, *others], fix)

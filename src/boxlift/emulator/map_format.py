@@ -1,0 +1,59 @@
+"""The emulator's own layout of the 128 opaque bytes of a tensor map.
+
+Counts are stored less one, so that zeroed bytes plus `tensormap.replace` give a valid map, as on the chip.
+"""
+
+import numpy as np
+
+from boxlift.hopper.elements import MapDataType
+from boxlift.hopper.limits import MAX_TMA_RANK, TENSOR_MAP_BYTES
+from boxlift.hopper.map_rules import require_legal
+from boxlift.hopper.swizzle import SWIZZLE_SPANS
+from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, TiledMap
+
+MAP_FORMAT = np.dtype(
+    [
+        ("global_address", "<i8"),
+        ("global_stride", "<i8", MAX_TMA_RANK - 1),
+        ("global_dim", "<u4", MAX_TMA_RANK),
+        ("signature", "<u4"),
+        ("box_dim", "<u4", MAX_TMA_RANK),
+        ("element_stride", "<u4", MAX_TMA_RANK),
+        ("rank", "<u4"),
+        ("elemtype", "<u4"),
+        ("interleave_layout", "<u4"),
+        ("swizzle_mode", "<u4"),
+        ("fill_mode", "<u4"),
+        ("built_on_device", "<u4"),
+    ]
+)
+assert MAP_FORMAT.itemsize == TENSOR_MAP_BYTES
+BOX_FIELDS_START = 60
+"""From this byte on the fields describe the box, and not the tensor."""
+SIGNATURE = 0x50414D54
+COUNT_FIELDS = ("global_dim", "box_dim", "element_stride")
+DEVICE_TYPES = (
+    *list(MapDataType)[:8],
+    MapDataType.F32_FTZ,
+    MapDataType.F64,
+    MapDataType.BF16,
+    MapDataType.TF32,
+    MapDataType.TF32_FTZ,
+)
+"""By the codes of `tensormap.replace.elemtype`, which differ from the driver's."""
+
+
+def encode_map(tiled: TiledMap) -> bytes:
+    """The emulator's `cuTensorMapEncodeTiled`. Raises `TensorMapError` for a map that breaks a rule."""
+    require_legal(tiled)
+    box, rank = tiled.box, len(tiled.dims)
+    record = np.zeros((), MAP_FORMAT)
+    record["signature"], record["global_address"], record["rank"] = SIGNATURE, tiled.address, rank - 1
+    record["global_stride"][: rank - 1] = tiled.stride_bytes
+    for name, counts in zip(COUNT_FIELDS, (tiled.dims, box.dims, box.steps), strict=True):
+        record[name][:rank] = [count - 1 for count in counts]
+    record["elemtype"] = DEVICE_TYPES.index(box.data_type)
+    record["interleave_layout"] = INTERLEAVES.index(box.interleave)
+    record["swizzle_mode"] = SWIZZLE_SPANS.index(box.swizzle)
+    record["fill_mode"] = FILLS.index(box.fill)
+    return record.tobytes()

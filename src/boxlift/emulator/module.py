@@ -1,0 +1,141 @@
+"""A loaded PTX module, and the decoding of its kernels."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from boxlift.emulator.decoder import Decoder
+from boxlift.emulator.flow import build_blocks
+from boxlift.emulator.isa import find_rule
+from boxlift.emulator.isa.control import nothing
+from boxlift.emulator.isa.system_calls import SYSTEM_CALLS
+from boxlift.emulator.layout import Layout
+from boxlift.emulator.machine.strand import Strand, blend
+from boxlift.emulator.program import Flow, Jump, Kernel, Op, Reader, Routine, Run, Traits
+from boxlift.emulator.ptx.parser import parse
+from boxlift.emulator.ptx.syntax import Function, Instruction, Name, Unit
+from boxlift.emulator.ptx.types import PRED
+from boxlift.emulator.report import Site
+from boxlift.errors import InputError, UnsupportedError
+
+_NEXT_OP = -1
+
+
+class Module:
+    """Parsed PTX. Each kernel is decoded once, before its first launch."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+        self._kernels: dict[str, Kernel] = {}
+        self.entries = tuple(
+            name for name, each in unit.functions.items() if each.is_entry and each.body is not None
+        )
+
+    def kernel(self, entry: str | None) -> Kernel:
+        if entry is None and len(self.entries) == 1:
+            entry = self.entries[0]
+        if entry is None or entry not in self.entries:
+            if not self.entries:
+                raise InputError("the PTX defines no .entry")
+            problem = "has several kernels" if entry is None else f"has no kernel {entry!r}"
+            raise InputError(f"the PTX {problem}; choose the entry from {', '.join(self.entries)}")
+        if entry not in self._kernels:
+            self._kernels[entry] = _decode_kernel(self._unit, self._unit.functions[entry])
+        return self._kernels[entry]
+
+
+def load_module(ptx: str) -> Module:
+    """Parses PTX. The most recent modules are cached by their text."""
+    if not isinstance(ptx, str):
+        raise InputError(f"ptx must be the text of a module, got {type(ptx).__name__}")
+    return _load(ptx)
+
+
+@lru_cache(maxsize=32)
+def _load(ptx: str) -> Module:
+    return Module(parse(ptx))
+
+
+def _decode_kernel(unit: Unit, entry: Function) -> Kernel:
+    layout, traits = Layout(unit, entry), Traits()
+    routines = {}
+    for function in layout.functions:
+        if function.body is not None:
+            ops = _decode_function(Decoder(function, layout, traits), function.body)
+            routine = Routine(function, build_blocks(ops), ops, layout.frame_bytes[function])
+            routines[layout.function_addresses[function.name]] = routine
+        elif function.name not in SYSTEM_CALLS:
+            raise UnsupportedError(
+                f"PTX line {function.line}: the function {function.name} is not defined here"
+            )
+    return Kernel(routines.pop(layout.function_addresses[entry.name]), routines, layout, traits)
+
+
+def _decode_function(decoder: Decoder, body: list[Instruction]) -> list[Op]:
+    ops: list[Op] = []
+    starts = []
+    for index, instruction in enumerate(body):
+        starts.append(len(ops))
+        rule, modifiers = find_rule(instruction.opcode)
+        decoder.begin(instruction, modifiers)
+        if rule is None:
+            raise decoder.unsupported()
+        rule(decoder)
+        if decoder.modifiers:
+            raise decoder.unsupported(f" with .{decoder.modifiers[0]}")
+        ops += _guarded(decoder, instruction.guard, index + 1) if instruction.guard else decoder.ops
+    starts.append(len(ops))
+    function, unit = decoder.function, decoder.layout.unit
+    end = Instruction("ret", (), None, unit.scope, body[-1].line if body else function.line, None, "}")
+    leave = Jump(Flow.EXIT if function.is_entry else Flow.RETURN)
+    ops.append(Op(nothing, Site(end, unit.files), jump=leave, counted=False))
+    for index, op in enumerate(ops):
+        if op.jump:
+            op.jump.targets = [index + 1 if each == _NEXT_OP else starts[each] for each in op.jump.targets]
+    return ops
+
+
+def _guarded(decoder: Decoder, guard: Name, following: int) -> list[Op]:
+    ops = list(decoder.ops)
+    first = ops[0]
+    predicate = decoder.read(Name(guard.text), PRED)
+    decoder.emit(nothing)
+    test = decoder.ops[-1]
+    if len(ops) == 1 and not first.gate and not first.jump:
+        first.run = _predicated(first.run, predicate, not guard.negated, first.writes)
+        first.guard = predicate, test.reads[0], not guard.negated
+        first.reads += first.writes + test.reads
+        return ops
+    # Whatever can block or jump gets a branch around it, so that it sees only the threads that take part.
+    direct = first.jump and first.jump.flow is Flow.BRANCH and not first.jump.choose
+    taken = first.jump.targets[0] if first.jump and direct else None
+    test.jump = Jump(Flow.BRANCH, choose=predicate)
+    test.counted, first.counted = True, False
+    if taken is not None:
+        test.jump.targets = [taken, following] if guard.negated else [following, taken]
+        return [test]
+    test.jump.targets = [_NEXT_OP, following] if guard.negated else [following, _NEXT_OP]
+    return [test, *ops]
+
+
+def _predicated(run: Run, predicate: Reader, wanted: bool, writes: tuple[int, ...]) -> Run:
+    def run_where(strand: Strand) -> None:
+        everyone, values = strand.lanes, predicate(strand)
+        chosen = everyone.where(values, wanted)
+        if chosen is None:
+            return
+        if chosen is everyone:
+            run(strand)
+            return
+        registers = strand.registers
+        before = [registers.get(slot) for slot in writes]
+        strand.lanes = chosen
+        try:
+            run(strand)
+        finally:
+            strand.lanes = everyone
+        for slot, old in zip(writes, before, strict=True):
+            if old is not None:
+                registers[slot] = blend(values if wanted else np.logical_not(values), registers[slot], old)
+
+    return run_where

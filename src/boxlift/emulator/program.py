@@ -1,0 +1,122 @@
+"""A decoded kernel: operations that are ready to run, in basic blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from boxlift.emulator.ptx.syntax import Function, Variable
+from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.report import Site
+
+if TYPE_CHECKING:
+    from boxlift.emulator.layout import Layout
+    from boxlift.emulator.machine.strand import Strand
+
+Run = Callable[["Strand"], None]
+Reader = Callable[["Strand"], Array]
+Writer = Callable[["Strand", Array], None]
+
+
+class Effect(Enum):
+    """How an operation passes on a value that came from unwritten memory."""
+
+    PURE = auto()
+    """It computes registers from registers and memory, so it can be run twice."""
+    DECIDING = auto()
+    """Pure, but different operands often give the same result, as in a comparison."""
+    STORE = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Holds threads back before an operation."""
+
+    passing: Callable[[Strand], Array | bool]
+    """The lanes that may go on."""
+    explain: Callable[[Strand], tuple[str, str]]
+    """What the others wait for, and the likely fix if they wait for good."""
+    may_time_out: bool = False
+
+
+class Flow(Enum):
+    BRANCH = auto()
+    CALL = auto()
+    RETURN = auto()
+    EXIT = auto()
+
+
+@dataclass(eq=False)
+class Jump:
+    """Ends a block. `choose` gives each lane an index into `targets`, or a function's address."""
+
+    flow: Flow
+    targets: list[int] = field(default_factory=list)
+    """Instruction indices while decoding; then indices of operations."""
+    choose: Reader | None = None
+    arguments: tuple[Variable, ...] = ()
+    results: tuple[Variable, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    run: Run
+    site: Site
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    addressing: tuple[int, ...] = ()
+    """The registers among `reads` that form addresses."""
+    effect: Effect = Effect.OTHER
+    guard: tuple[Reader, int, bool] | None = None
+    """The predicate, its register, and the value for which the operation runs."""
+    gate: Gate | None = None
+    jump: Jump | None = None
+    counted: bool = True
+    """False for all but one of the operations that an instruction decodes to."""
+    dead: tuple[int, ...] = ()
+    """Registers that nothing reads afterwards."""
+
+
+@dataclass(eq=False)
+class Block:
+    """Only its first operation may have a gate, and only its last a jump."""
+
+    ops: list[Op]
+    successors: list[Block] = field(default_factory=list, repr=False)
+    live: frozenset[int] = frozenset()
+    """The registers that matter on entry."""
+    rank: int = 0
+    """Running the lowest rank first brings diverged threads together again."""
+    weight: int = 0
+    """Its number of instructions."""
+
+
+@dataclass(eq=False)
+class Routine:
+    function: Function
+    start: Block
+    ops: list[Op]
+    frame_bytes: int
+
+
+@dataclass
+class Traits:
+    """What a kernel's instructions need from the machine, gathered while decoding."""
+
+    shared_granule_bytes: int = 16
+    """The narrowest access that may reach shared memory."""
+    uses_mbarriers: bool = False
+    orders_global_memory: bool = False
+    """Whether anything could order two CTAs, or a CTA and its copies."""
+
+
+@dataclass(eq=False)
+class Kernel:
+    entry: Routine
+    routines: dict[int, Routine]
+    """Device functions, by address."""
+    layout: Layout
+    traits: Traits

@@ -1,0 +1,48 @@
+"""Which matrix elements each thread holds for the tensor cores (PTX ISA, "Matrix Fragments").
+
+Every function returns the row and the column of each element, as arrays indexed by [thread, element].
+Elements are numbered through the registers, from the low bits up. The layout of `wgmma` is that of `mma`,
+with each warp taking the next 16 rows.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxlift.hopper.limits import WARP_THREADS
+
+WARPGROUP_THREADS = 4 * WARP_THREADS
+WGMMA_ROWS = 64
+WGMMA_DEPTH_BYTES = 32
+"""The extent of K in one wgmma, whatever the type."""
+DESCRIPTOR_SWIZZLE_SPANS = (0, 128, 64, 32)
+"""By the top two bits of a matrix descriptor. The order is the reverse of a tensor map's."""
+
+Positions = tuple[NDArray[Any], NDArray[Any]]
+
+
+def _threads(rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each thread's first row, and its place among the four that share it."""
+    thread = np.arange(max(rows, 16) * 2)[:, None]
+    return 16 * (thread // WARP_THREADS) + thread % WARP_THREADS // 4, thread % 4
+
+
+def accumulator_positions(rows: int, columns: int) -> Positions:
+    first, quad = _threads(rows)
+    halves = min(rows, 16) // 8
+    element = np.arange(halves * columns // 4)
+    return first + 8 * (element // 2 % halves), 8 * (element // (2 * halves)) + 2 * quad + element % 2
+
+
+def a_positions(rows: int, depth: int, per_register: int) -> Positions:
+    first, quad = _threads(rows)
+    halves = min(rows, 16) // 8
+    register, slot = np.divmod(np.arange(halves * depth // 4), per_register)
+    return first + 8 * (register % halves), per_register * (4 * (register // halves) + quad) + slot
+
+
+def b_positions(depth: int, per_register: int) -> Positions:
+    """For `mma` only, where B is `depth` by 8."""
+    columns, rows = a_positions(8, depth, per_register)
+    return rows, columns
