@@ -1,5 +1,6 @@
 """Where a NumPy array or a torch tensor lies in memory, read without importing torch."""
 
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,27 +36,40 @@ def describe(array: Any) -> ArrayView:
 
 
 def _describe_numpy(array: np.ndarray[Any, Any]) -> ArrayView:
-    # `as_strided` puts an object that is no array into the chain of bases.
-    owner, link = array, array.base
-    while link is not None:
-        if isinstance(link, np.ndarray):
-            owner = link
-        link = getattr(link, "base", None)
     return ArrayView(
         address=array.ctypes.data,
         shape=array.shape,
         stride_bytes=array.strides,
         dtype_name=array.dtype.name if array.dtype.isnative else f"byte-swapped {array.dtype.name}",
         element_bytes=array.itemsize,
-        allocation=range(*byte_bounds(owner)),
+        allocation=_numpy_allocation(array),
         on_host=True,
         writable=array.flags.writeable,
     )
 
 
+def _numpy_allocation(array: np.ndarray[Any, Any]) -> range:
+    """Follows the chain of bases, which may pass through objects that are no arrays, to the last owner."""
+    owner, link = array, array.base
+    while link is not None:
+        if isinstance(link, np.ndarray):
+            owner = link
+        elif is_array(link):
+            return _describe_torch(link).allocation
+        elif isinstance(link, bytes | bytearray | mmap.mmap):
+            owner = np.frombuffer(link, np.uint8)
+            break
+        link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
+    return range(*byte_bounds(owner))
+
+
 def _describe_torch(tensor: Any) -> ArrayView:
     if str(tensor.layout) != "torch.strided":
         raise InputError(f"expected a strided tensor, got one of layout {tensor.layout}")
+    if tensor.is_meta:
+        raise InputError("expected a tensor with memory, got one on the meta device")
+    if tensor.is_neg():
+        raise InputError("this tensor's memory holds its values negated; call resolve_neg() on it first")
     storage, element_bytes = tensor.untyped_storage(), tensor.element_size()
     start = storage.data_ptr()
     return ArrayView(

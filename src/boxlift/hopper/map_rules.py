@@ -37,6 +37,11 @@ def map_findings(tiled: TiledMap) -> Iterator[Finding]:
     yield from _box_shape_and_modes(box)
 
 
+def base_alignment(box: Box) -> int:
+    """What the base and the strides must be multiples of. No other rule depends on the base."""
+    return max(box.interleave, TMA_UNIT_BYTES)
+
+
 def box_findings(box: Box) -> Iterator[Finding]:
     """The rules that a box breaks whatever its tensor."""
     yield from _rank(len(box.dims))
@@ -151,7 +156,7 @@ def _interleave_rank(box: Box, rank: int) -> Iterator[Finding]:
 def _box_shape_and_modes(box: Box) -> Iterator[Finding]:
     yield from _box_dims(box)
     yield from _element_strides(box)
-    if box.dims and not box.interleave:
+    if box.dims and box.dims[0] > 0 and not box.interleave:
         yield from _box_row(box)
         if min(box.dims) > 0 and len(box.steps) == len(box.dims) and min(box.steps) > 0:
             yield from _box_bytes(box)

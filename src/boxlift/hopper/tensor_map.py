@@ -4,11 +4,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from boxlift.errors import InputError, TensorMapError
+from boxlift.errors import Finding, InputError, TensorMapError
 from boxlift.hopper import map_rules
-from boxlift.hopper.arrays import ArrayView, describe
+from boxlift.hopper.arrays import describe
 from boxlift.hopper.elements import ELEMENTS_BY_DTYPE_NAME, Element
-from boxlift.hopper.limits import TMA_STRIDE_LIMIT_BYTES, TMA_UNIT_BYTES
+from boxlift.hopper.limits import TMA_STRIDE_LIMIT_BYTES
 from boxlift.hopper.swizzle import SWIZZLE_SPANS
 from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, Box, TiledMap
 
@@ -32,12 +32,17 @@ class TensorMap:
         interleave: int = 0,
         element_strides: Sequence[int] | None = None,
     ) -> None:
+        swizzle = _integer("swizzle", swizzle)
+        interleave = _integer("interleave", interleave)
+        l2_promotion = _integer("l2_promotion", l2_promotion)
         _require_choice("swizzle", swizzle, SWIZZLE_SPANS)
         _require_choice("fill", fill, FILLS)
         _require_choice("interleave", interleave, INTERLEAVES)
         view = describe(array)
         findings = []
-        element = ELEMENTS_BY_DTYPE_NAME.get(view.dtype_name)
+        # TMA only moves fp8, so it takes the formats that Hopper cannot compute with as well.
+        is_fp8 = view.dtype_name.startswith("float8_")
+        element = Element.U8 if is_fp8 else ELEMENTS_BY_DTYPE_NAME.get(view.dtype_name)
         if element is None:
             findings.append(map_rules.data_type_finding(view.dtype_name))
             # The other rules are judged for a type of the same size.
@@ -46,16 +51,10 @@ class TensorMap:
                 raise TensorMapError(findings)
         steps = None if element_strides is None else _innermost_first("element_strides", element_strides)
         dims = _innermost_first("box", box)
+        modes = Box(element.map_type, dims, swizzle, fill, l2_promotion, interleave, steps)
         self._array = array
-        self._tiled = TiledMap(
-            Box(element.map_type, dims, swizzle, fill, l2_promotion, interleave, steps),
-            view.address,
-            view.shape[::-1],
-            _outer_strides(view, max(interleave, TMA_UNIT_BYTES)),
-        )
-        if view.shape and all(view.shape):
-            findings += map_rules.inner_stride_findings(view.shape[-1], view.stride_bytes[-1], element.bytes)
-        findings += map_rules.map_findings(self._tiled)
+        self._tiled, broken = map_over(modes, view.address, view.shape, view.stride_bytes)
+        findings += broken
         if findings:
             raise TensorMapError(findings)
 
@@ -92,6 +91,37 @@ def contents(tensor_map: TensorMap) -> tuple[TiledMap, Any]:
     return tensor_map._tiled, tensor_map._array
 
 
+def assemble(tiled: TiledMap, array: Any) -> TensorMap:
+    """The inverse of `contents`, for a map that has been checked already."""
+    tensor_map = TensorMap.__new__(TensorMap)
+    tensor_map._tiled, tensor_map._array = tiled, array
+    return tensor_map
+
+
+def map_over(
+    box: Box, address: int, shape: tuple[int, ...], stride_bytes: tuple[int, ...]
+) -> tuple[TiledMap, list[Finding]]:
+    """The driver's arguments for a view, given outermost first, and every rule that they break."""
+    unit_bytes = map_rules.base_alignment(box)
+    outer_strides = (
+        # No step is ever taken along an axis of extent 1, so an illegal stride there is replaced.
+        (abs(stride) + -abs(stride) % unit_bytes) % TMA_STRIDE_LIMIT_BYTES if size == 1 else stride
+        for size, stride in zip(shape[:-1], stride_bytes[:-1], strict=True)
+    )
+    tiled = TiledMap(box, address, shape[::-1], tuple(outer_strides)[::-1])
+    findings: list[Finding] = []
+    if shape and all(shape):
+        findings += map_rules.inner_stride_findings(shape[-1], stride_bytes[-1], box.data_type.bytes)
+    return tiled, [*findings, *map_rules.map_findings(tiled)]
+
+
+def _integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a number of bytes, or 0 for none, got {value!r}") from None
+
+
 def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise InputError(f"{name} must be one of {choices}, got {value!r}")
@@ -102,13 +132,3 @@ def _innermost_first(name: str, sizes: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(operator.index, sizes))[::-1]
     except TypeError:
         raise InputError(f"{name} must be a sequence of integers, got {sizes!r}") from None
-
-
-def _outer_strides(view: ArrayView, unit_bytes: int) -> tuple[int, ...]:
-    """No step is ever taken along an axis of extent 1, so an illegal stride there is replaced."""
-
-    def legal(stride: int) -> int:
-        return (stride + -stride % unit_bytes) % TMA_STRIDE_LIMIT_BYTES
-
-    outer = zip(view.shape[:-1], view.stride_bytes[:-1], strict=True)
-    return tuple(legal(abs(stride)) if size == 1 else stride for size, stride in outer)[::-1]
