@@ -3,6 +3,7 @@
 from boxlift.emulator import emulate
 from boxlift.errors import BoxliftError, InternalError, KernelFault, TensorMapError, UnsupportedError
 from boxlift.hopper.tensor_map import TensorMap
+from boxlift.runtime import record
 
 __all__ = [
     "BoxliftError",
@@ -12,4 +13,5 @@ __all__ = [
     "TensorMapError",
     "UnsupportedError",
     "emulate",
+    "record",
 ]

@@ -1,0 +1,27 @@
+"""Launches compiled kernels, on a GPU or on the emulator, and records what it launched."""
+
+from boxlift.runtime.arguments import Late, Layout, Operand
+from boxlift.runtime.cuda_driver import CudaDriver
+from boxlift.runtime.driver import Driver
+from boxlift.runtime.emulator_driver import EmulatorDriver
+from boxlift.runtime.launcher import Launcher
+from boxlift.runtime.log import Access, Fallback, Launch, Log
+from boxlift.runtime.program import Program
+from boxlift.runtime.recording import note_fallback, record
+
+__all__ = [
+    "Access",
+    "CudaDriver",
+    "Driver",
+    "EmulatorDriver",
+    "Fallback",
+    "Late",
+    "Launch",
+    "Launcher",
+    "Layout",
+    "Log",
+    "Operand",
+    "Program",
+    "note_fallback",
+    "record",
+]

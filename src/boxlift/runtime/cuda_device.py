@@ -1,0 +1,161 @@
+"""What a process holds once for each GPU: its primary context, and the modules loaded into it."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from boxlift.errors import DriverError
+from boxlift.hopper import limits
+
+JIT_LOG_BYTES = 16384
+ENCODER_ABI_VERSION = 12000
+"""`cuTensorMapEncodeTiled` came with CUDA 12.0. Asking for that version fixes its signature."""
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Function:
+    handle: Any
+    static_shared_bytes: int
+
+
+class Device:
+    """`cuda` is the `cuda.bindings.driver` module. Its calls return a status, then their results."""
+
+    def __init__(self, index: int) -> None:
+        self.cuda = _initialized_bindings()
+        count = self.call("cuDeviceGetCount")
+        if not 0 <= index < count:
+            raise DriverError(f"there is no CUDA device {index}: the driver sees {count}")
+        handle = self.call("cuDeviceGet", index)
+        self._require_hopper(index, handle)
+        # The reference is never released: like torch, we keep the context until the process ends.
+        self._context = self.call("cuDevicePrimaryCtxRetain", handle)
+        self._context_address = int(self._context)
+        self.encode_tiled = self._encoder()
+        self._loading = threading.Lock()
+        # Nor is a module ever unloaded: a queued launch or a captured graph may still need it.
+        self._modules: dict[str, Any] = {}
+        self._functions: dict[tuple[str, str], Function] = {}
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Makes a driver call, and returns its first result."""
+        status, *results = getattr(self.cuda, name)(*arguments)
+        if status:
+            raise self.failure(name, status)
+        return results[0] if results else None
+
+    def failure(self, name: str, status: int, detail: str = "") -> DriverError:
+        return DriverError(f"{name} failed with {_describe_status(self.cuda, status)}{detail}")
+
+    def in_context(self, function: Callable[..., Result], arguments: tuple[object, ...]) -> Result:
+        """Calls `function` in the primary context, and leaves the thread's own context as it was.
+
+        A thread may have none (autograd's workers start so), or another device's.
+        """
+        status, current = self.cuda.cuCtxGetCurrent()
+        if status:
+            raise self.failure("cuCtxGetCurrent", status)
+        if int(current) == self._context_address:
+            return function(*arguments)
+        self.call("cuCtxPushCurrent", self._context)
+        try:
+            return function(*arguments)
+        finally:
+            self.call("cuCtxPopCurrent")
+
+    def function(self, ptx: str, entry: str) -> Function:
+        key = ptx, entry
+        if key not in self._functions:
+            with self._loading:
+                if key not in self._functions:
+                    self._functions[key] = self.in_context(self._load_function, key)
+        return self._functions[key]
+
+    def _load_function(self, ptx: str, entry: str) -> Function:
+        if ptx not in self._modules:
+            self._modules[ptx] = self._compile(ptx, entry)
+        status, handle = self.cuda.cuModuleGetFunction(self._modules[ptx], entry.encode())
+        if status:
+            raise self.failure("cuModuleGetFunction", status, f" for the kernel {entry}")
+        static = self.cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        return Function(handle, self.call("cuFuncGetAttribute", static, handle))
+
+    def _compile(self, ptx: str, entry: str) -> Any:
+        log = bytearray(JIT_LOG_BYTES)
+        option = self.cuda.CUjit_option
+        status, module = self.cuda.cuModuleLoadDataEx(
+            ptx.encode() + b"\0",
+            2,
+            [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES],
+            [log, len(log)],
+        )
+        if status:
+            text = log.partition(b"\0")[0].decode(errors="replace")
+            raise self.failure("cuModuleLoadDataEx", status, f" for the kernel {entry}\n{text}".rstrip())
+        return module
+
+    def _require_hopper(self, index: int, handle: Any) -> None:
+        attribute = self.cuda.CUdevice_attribute
+        major, minor = (
+            self.call("cuDeviceGetAttribute", part, handle)
+            for part in (
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+            )
+        )
+        if (major, minor) != limits.COMPUTE_CAPABILITY:
+            raise DriverError(
+                f"{limits.TARGET} kernels run only on Hopper (H100, H200), "
+                f"but CUDA device {index} is sm_{major}{minor}"
+            )
+
+    def _encoder(self) -> Callable[..., int]:
+        """The driver's own `cuTensorMapEncodeTiled`, which must be given ctypes values.
+
+        cuda-bindings' wrapper will not do: it encodes into a new Python object, which need not have the
+        64-byte alignment that cuda.h demands, and it converts every array again on every call.
+        """
+        address = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", ENCODER_ABI_VERSION, 0)
+        if not address:
+            raise DriverError(
+                "the CUDA driver has no cuTensorMapEncodeTiled; it must be for CUDA 12 or later"
+            )
+        return ctypes.CFUNCTYPE(ctypes.c_int)(address)
+
+
+_devices: dict[int, Device] = {}
+_opening = threading.Lock()
+
+
+def open_device(index: int) -> Device:
+    with _opening:
+        if index not in _devices:
+            _devices[index] = Device(index)
+        return _devices[index]
+
+
+def _initialized_bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DriverError(f"launching on a GPU needs the cuda-bindings package: {error}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError as error:
+        raise DriverError(f"the NVIDIA driver's library could not be loaded: {error}") from None
+    if status:
+        raise DriverError(f"cuInit failed with {_describe_status(driver, status)}")
+    return driver
+
+
+def _describe_status(cuda: Any, status: int) -> str:
+    try:
+        result = cuda.CUresult(status)
+    except ValueError:  # the driver is newer than the bindings
+        return f"error {status}"
+    _, text = cuda.cuGetErrorString(result)
+    return f"{result.name} ({text.decode()})" if text else str(result.name)

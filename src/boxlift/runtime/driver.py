@@ -1,0 +1,37 @@
+"""The one place where a GPU and the emulator part."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from boxlift.emulator import Counters
+from boxlift.hopper.arrays import ArrayView
+from boxlift.hopper.tiled_map import TiledMap
+from boxlift.runtime.geometry import Geometry
+from boxlift.runtime.parameters import Slot
+
+Encode = Callable[[int], None]
+"""Encodes a tensor map over the tensor that starts at the given address."""
+
+Start = Callable[[Sequence[ArrayView]], Counters | None]
+"""Launches a kernel with the bytes that its slots hold now; they may be overwritten once it returns.
+
+It takes the arrays whose allocations the kernel may touch, and returns counters. A GPU has neither.
+"""
+
+
+class Driver(Protocol):
+    """Encodes maps, loads modules and launches them.
+
+    Each method does the slow work once, and returns a function for the part that repeats. A driver
+    serves any number of threads; a function that it returned serves one at a time.
+    """
+
+    @property
+    def emulates(self) -> bool:
+        """Whether kernels run in host memory, within the allocations that they are told of."""
+
+    def map_encoder(self, tiled: TiledMap, slot: Slot) -> Encode:
+        """Prepares to encode a legal map into `slot`. The function's argument replaces `tiled.address`."""
+
+    def load(self, ptx: str, entry: str, geometry: Geometry, slots: Sequence[Slot]) -> Start:
+        """Loads a module, unless it is loaded, and prepares to launch `entry`, one slot to each `.param`."""

@@ -1,0 +1,47 @@
+"""The driver that runs kernels on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from boxlift import emulator
+from boxlift.hopper.arrays import ArrayView
+from boxlift.hopper.tiled_map import TiledMap
+from boxlift.runtime.driver import Encode, Start
+from boxlift.runtime.geometry import Geometry
+from boxlift.runtime.parameters import Slot
+
+
+@dataclass(frozen=True)
+class EmulatorDriver:
+    """Runs each launch to its end on the emulator, in the arrays' own memory."""
+
+    check: bool = True
+    emulates: ClassVar[bool] = True
+
+    def map_encoder(self, tiled: TiledMap, slot: Slot) -> Encode:
+        def encode(address: int) -> None:
+            slot.memory[:] = emulator.encode_map(replace(tiled, address=address))
+
+        return encode
+
+    def load(self, ptx: str, entry: str, geometry: Geometry, slots: Sequence[Slot]) -> Start:
+        module = emulator.load_module(ptx)
+
+        def start(arrays: Sequence[ArrayView]) -> emulator.Counters:
+            allocations = {array.allocation for array in arrays}
+            writable = {array.allocation for array in arrays if array.writable}
+            return emulator.launch(
+                module,
+                entry,
+                grid=geometry.grid,
+                block=geometry.block,
+                cluster=geometry.cluster,
+                shared=geometry.shared,
+                parameters=[bytes(slot.memory) for slot in slots],
+                allocations=list(allocations),
+                read_only=list(allocations - writable),
+                check=self.check,
+            )
+
+        return start

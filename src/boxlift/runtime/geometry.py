@@ -1,0 +1,42 @@
+"""The shape of a launch, checked against the chip's limits."""
+
+import math
+from dataclasses import dataclass
+
+from boxlift.errors import InputError
+from boxlift.hopper import limits
+
+Dims = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A driver refuses each of these limits with the same bare code, so they are told apart here."""
+
+    grid: Dims
+    """In CTAs, not clusters."""
+    block: Dims
+    cluster: Dims | None
+    shared: int
+    """Dynamic shared memory, in bytes."""
+
+    def __post_init__(self) -> None:
+        _require_dims("grid", self.grid, limits.MAX_GRID_DIMS)
+        _require_dims("block", self.block, limits.MAX_BLOCK_DIMS)
+        if math.prod(self.block) > limits.MAX_BLOCK_THREADS:
+            raise InputError(f"a block holds at most {limits.MAX_BLOCK_THREADS} threads, got {self.block}")
+        if not 0 <= self.shared <= limits.MAX_SHARED_BYTES:
+            raise InputError(
+                f"a block has 0 to {limits.MAX_SHARED_BYTES} bytes of shared memory, got {self.shared}"
+            )
+        if self.cluster is None:
+            return
+        if min(self.cluster) < 1 or math.prod(self.cluster) > limits.MAX_CLUSTER_CTAS:
+            raise InputError(f"a cluster holds 1 to {limits.MAX_CLUSTER_CTAS} CTAs, got {self.cluster}")
+        if any(ctas % size for ctas, size in zip(self.grid, self.cluster, strict=True)):
+            raise InputError(f"the grid {self.grid} must be a whole number of clusters of {self.cluster}")
+
+
+def _require_dims(name: str, dims: Dims, largest: Dims) -> None:
+    if not all(1 <= dim <= limit for dim, limit in zip(dims, largest, strict=True)):
+        raise InputError(f"a {name} must be from (1, 1, 1) to {largest}, got {dims}")

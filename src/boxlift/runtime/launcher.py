@@ -1,0 +1,151 @@
+"""Launches one program again and again, doing at each call only what the call changes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from boxlift.emulator import Counters
+from boxlift.errors import InputError
+from boxlift.hopper import map_rules
+from boxlift.hopper.arrays import ArrayView, describe, is_array
+from boxlift.hopper.tiled_map import TiledMap
+from boxlift.runtime import recording
+from boxlift.runtime.arguments import HostArgument
+from boxlift.runtime.driver import Driver, Encode
+from boxlift.runtime.evaluation import Constant, Evaluator, LateScalar, Map, Pointer, Value, size_bytes
+from boxlift.runtime.geometry import Geometry
+from boxlift.runtime.host_memory import HostMemory
+from boxlift.runtime.log import Access, Launch
+from boxlift.runtime.parameters import allocate_slots, scalar_bytes
+from boxlift.runtime.program import Program
+
+
+class Launcher:
+    """A program whose arguments are all settled, but for addresses and `Late` scalars.
+
+    `arguments` has one entry for each argument of the host function. `accesses` goes into recordings.
+    A launcher serves any number of threads and drivers, and keeps no array alive.
+    """
+
+    def __init__(
+        self, program: Program, arguments: Sequence[HostArgument], accesses: Sequence[Access] = ()
+    ) -> None:
+        evaluator = Evaluator(arguments)
+        self._program = program
+        self._accesses = tuple(accesses)
+        self._geometry = evaluator.geometry(program.recipe)
+        parameters = program.recipe.parameters if self._geometry else ()
+        self._parameters = [evaluator.parameter(parameter) for parameter in parameters]
+        self._operands = [value.operand for value in self._parameters if isinstance(value, Pointer | Map)]
+        self._sources = list(dict.fromkeys(operand.source for operand in self._operands))
+        self._late_sources = [value.source for value in self._parameters if isinstance(value, LateScalar)]
+        self._value_count = max(self._sources + self._late_sources, default=-1) + 1
+        self._idle_frames: defaultdict[Driver, list[_Frame]] = defaultdict(list)
+
+    def __call__(self, driver: Driver, values: Sequence[Any]) -> None:
+        """Launches the kernel, unless its grid is empty.
+
+        Each value is a NumPy array, a torch tensor or a number. Of an array only the address is read:
+        on a GPU, the caller answers for its device and its size.
+        """
+        geometry = self._geometry
+        if geometry is None:
+            return
+        if len(values) < self._value_count:
+            raise InputError(f"{self._program.name} takes {self._value_count} values, got {len(values)}")
+        if driver.emulates:
+            self._require_arrays(values)
+            memory = HostMemory(self._operands, values)
+            arrays: Sequence[ArrayView] = [memory.views[source] for source in self._sources]
+            addresses = [array.address for array in arrays]
+        else:
+            memory, arrays = None, ()
+            try:
+                addresses = [values[source].data_ptr() for source in self._sources]
+            except AttributeError:
+                self._require_arrays(values)
+                addresses = [describe(values[source]).address for source in self._sources]
+
+        # A call has its frame to itself, so threads need no lock. A call that fails does not put its frame
+        # back, so no half-written one is ever used again.
+        idle = self._idle_frames[driver]
+        try:
+            frame = idle.pop()
+        except IndexError:
+            frame = _Frame(driver, self._program, geometry, self._parameters, self._sources)
+        if addresses != frame.addresses:
+            frame.move_to(addresses)
+        for slot, element, source in frame.late_scalars:
+            slot[:] = scalar_bytes(element, values[source])
+        counters = frame.start(arrays)
+        idle.append(frame)
+
+        if recording.open_logs:
+            recording.note_launch(self._describe(geometry, memory, counters))
+
+    def _require_arrays(self, values: Sequence[Any]) -> None:
+        for source in self._sources:
+            if not is_array(values[source]):
+                raise InputError(
+                    f"value {source} of {self._program.name} must be a NumPy array or a torch tensor, "
+                    f"got {type(values[source]).__name__}"
+                ) from None
+
+    def _describe(self, geometry: Geometry, memory: HostMemory | None, counters: Counters | None) -> Launch:
+        return Launch(
+            name=self._program.name,
+            ptx=self._program.ptx,
+            grid=geometry.grid,
+            block=geometry.block,
+            cluster=geometry.cluster,
+            shared=geometry.shared,
+            accesses=self._accesses,
+            counters=counters,
+            args=None if memory is None else tuple(map(memory.argument, self._parameters)),
+            _print_mlir=self._program.mlir,
+        )
+
+
+class _Frame:
+    """A loaded kernel and its parameter bytes, which still hold the addresses of its last launch."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        program: Program,
+        geometry: Geometry,
+        parameters: list[Value],
+        sources: list[int],
+    ) -> None:
+        slots = allocate_slots([size_bytes(value) for value in parameters])
+        self.start = driver.load(program.ptx, program.recipe.entry, geometry, slots)
+        self.addresses = [-1] * len(sources)
+        self.late_scalars = []
+        self._pointers: list[tuple[int, int, memoryview]] = []
+        self._maps: list[tuple[int, int, int, TiledMap, Encode]] = []
+        for value, slot in zip(parameters, slots, strict=True):
+            match value:
+                case Constant(_, data):
+                    slot.memory[:] = data
+                case LateScalar(element, source):
+                    self.late_scalars.append((slot.memory, element, source))
+                case Pointer(operand):
+                    position = sources.index(operand.source)
+                    self._pointers.append((position, operand.offset_bytes, slot.memory.cast("q")))
+                case Map(operand, tiled):
+                    position, alignment = sources.index(operand.source), map_rules.base_alignment(tiled.box)
+                    encode = driver.map_encoder(tiled, slot)
+                    self._maps.append((position, operand.offset_bytes, alignment, tiled, encode))
+
+    def move_to(self, addresses: list[int]) -> None:
+        for position, offset_bytes, word in self._pointers:
+            word[0] = addresses[position] + offset_bytes
+        previous = self.addresses
+        for position, offset_bytes, alignment, tiled, encode in self._maps:
+            if addresses[position] != previous[position]:
+                address = addresses[position] + offset_bytes
+                if address % alignment:
+                    map_rules.require_legal(replace(tiled, address=address))
+                encode(address)
+        self.addresses = addresses

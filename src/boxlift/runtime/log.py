@@ -1,0 +1,120 @@
+"""What a recording holds, and how it prints."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from rich.cells import cell_len
+
+from boxlift.emulator import Counters
+from boxlift.runtime.geometry import Dims
+
+
+@dataclass(frozen=True)
+class Access:
+    """One view in one role in one kernel, however many boxes it takes."""
+
+    name: str
+    role: str
+    """Either "load" or "store"."""
+    method: str
+    """Either "tma" or "pointer"."""
+    reason: str
+    """Why it takes that method."""
+    order: tuple[int, ...]
+    """The view's axes as TMA sees them, outermost first."""
+    transposed: bool
+    box: tuple[int, ...] | None
+    """Outermost first. None for pointers."""
+    swizzle: int
+    """In bytes, 0 for none."""
+    scratch: bool = False
+    """Whether it holds the partial results of a split reduction."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Work that was left to PyTorch."""
+
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One launch of one kernel."""
+
+    name: str
+    ptx: str = field(repr=False)
+    grid: Dims
+    block: Dims
+    cluster: Dims | None
+    shared: int
+    """Dynamic shared memory, in bytes."""
+    accesses: tuple[Access, ...]
+    counters: Counters | None
+    """None on a GPU."""
+    args: tuple[object, ...] | None = field(repr=False)
+    """With these, `emulate` repeats the launch in the same memory. None on a GPU."""
+    _print_mlir: Callable[[], str] = field(repr=False)
+
+    @cached_property
+    def mlir(self) -> str:
+        """The module that compiles to `ptx`."""
+        return self._print_mlir()
+
+
+@dataclass(eq=False)
+class Log:
+    """Launches and fallbacks, each in the order in which they happened. It prints as a table."""
+
+    launches: list[Launch] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        sections = [list(_launch_lines(launch)) for launch in self.launches] or [["No kernel was launched."]]
+        if self.fallbacks:
+            rows = [(fallback.op, fallback.reason) for fallback in self.fallbacks]
+            sections.append(["Left to PyTorch:", *_table(("op", "why"), rows)])
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _launch_lines(launch: Launch) -> Iterator[str]:
+    cluster = f", cluster {_times(launch.cluster)}" if launch.cluster else ""
+    yield (
+        f"Kernel {_printable(launch.name)}: grid {_times(launch.grid)}, block {_times(launch.block)}"
+        f"{cluster}, {launch.shared} bytes of dynamic shared memory"
+    )
+    if launch.accesses:
+        heading = "operand", "role", "method", "box", "swizzle", "transposed", "why"
+        yield from _table(heading, [_access_row(access) for access in launch.accesses])
+
+
+def _access_row(access: Access) -> tuple[str, ...]:
+    return (
+        f"{access.name} (scratch)" if access.scratch else access.name,
+        access.role,
+        "TMA" if access.method == "tma" else access.method,
+        _times(access.box) if access.box else "-",
+        f"{access.swizzle}B" if access.swizzle else "-",
+        "yes" if access.transposed else "no",
+        access.reason,
+    )
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """One line to a row whatever the terminal's width, so that nothing is cut and a log can be searched."""
+    cells = [[_printable(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        yield "  ".join(["", *padded]).rstrip()
+
+
+def _times(dims: Sequence[int]) -> str:
+    return "x".join(map(str, dims))
+
+
+def _printable(text: str) -> str:
+    """Spells out line breaks and terminal escapes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

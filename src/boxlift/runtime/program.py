@@ -1,0 +1,17 @@
+"""What the compiler hands to the runtime."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from boxlift.hopper.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled kernel, and how to launch it."""
+
+    name: str
+    ptx: str = field(repr=False)
+    recipe: Recipe
+    mlir: Callable[[], str] = field(repr=False)
+    """Prints the module that the PTX came from. Printing is slow, and only a recording's reader asks."""
