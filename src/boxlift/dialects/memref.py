@@ -71,6 +71,13 @@ def require_indices(buffer: SSAValue, indices: Sequence[SSAValue]) -> None:
     require(len(indices) == rank, f"needs {rank} indices for {show(buffer.type)}, but has {len(indices)}")
 
 
+def ranked_source(buffer: SSAValue) -> SSAValue:
+    """The memref before it was cast, whose type may say more."""
+    while isinstance(buffer.owner, CastOp) and isinstance(buffer.type, UnrankedMemRefType):
+        buffer = buffer.owner.source
+    return buffer
+
+
 def _compatible(left: Sequence[int | None], right: Sequence[int | None]) -> bool:
     unknown = (None, DYNAMIC_INDEX)
     pairs = zip(left, right, strict=False)

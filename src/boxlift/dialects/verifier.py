@@ -1,4 +1,4 @@
-"""Checks a module, and reports every broken op at its place.
+"""Checks a module, and reports the first broken op of each function at its place.
 
 Beside each op's own rules, these hold:
 - a value is defined before it is used, and not used across the border of a function;
@@ -8,6 +8,7 @@ Beside each op's own rules, these hold:
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -23,12 +24,7 @@ MAX_REPORTED_ERRORS = 20
 
 
 def verify_module(module: ModuleOp) -> None:
-    errors: list[Diagnostic] = []
-    for error in _errors_in(module, set()):
-        errors.append(error)
-        if len(errors) == MAX_REPORTED_ERRORS:
-            break
-    if errors:
+    if errors := list(islice(_errors_in(module, set()), MAX_REPORTED_ERRORS)):
         raise InvalidProgram(*errors)
 
 
@@ -52,7 +48,9 @@ def _errors_in(op: Operation, visible: set[SSAValue]) -> Iterator[Diagnostic]:
         for block, values in defined.items():
             inner.difference_update(values[len(block.args) :])
             for child in block.ops:
-                yield from _errors_in(child, inner)
+                errors = _errors_in(child, inner)
+                # Later errors in a function tend to follow from its first.
+                yield from errors if child.has_trait(SymbolTable) else islice(errors, 1)
                 inner.update(child.results)
         inner.difference_update(value for values in defined.values() for value in values)
 
@@ -67,7 +65,9 @@ def _verify_structure(op: Operation) -> None:
     if isinstance(op, memref.GetGlobalOp):
         declared = SymbolTable.lookup_symbol(op, op.name_)
         if not isinstance(declared, memref.GlobalOp):
-            raise VerifyException(f"'{op.name_.string_value()}' does not reference a valid global memref")
+            raise VerifyException(
+                f"'{op.name_.root_reference.data}' does not reference a valid global memref"
+            )
         require(declared.type == op.memref.type, f"must have its global's type, {show(declared.type)}")
     elif op.name in ("cf.br", "llvm.br"):
         _require_types(op.operand_types, op.successors[0].arg_types)

@@ -40,5 +40,5 @@ __all__ = [
 GPU = Dialect(
     "gpu",
     [*device.OPS, *host.OPS, *kernels.OPS, *launches.OPS],
-    [AddressSpaceAttr, AsyncTokenType, *device.ATTRIBUTES],
+    [AddressSpaceAttr, AsyncTokenType, kernels.ObjectAttr, *device.ATTRIBUTES],
 )

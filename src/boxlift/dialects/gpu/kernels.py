@@ -17,10 +17,11 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.dialects.utils import print_func_argument
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, Region
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, ParametrizedAttribute, Region
 from xdsl.irdl import (
     IRDLOperation,
     attr_def,
+    irdl_attr_definition,
     irdl_op_definition,
     opt_prop_def,
     prop_def,
@@ -28,7 +29,7 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
-from xdsl.parser import Parser
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.traits import (
     HasParent,
@@ -40,6 +41,7 @@ from xdsl.traits import (
 )
 
 from boxlift.dialects.definitions import Value, require
+from boxlift.dialects.printer import show
 from boxlift.dialects.scf import parse_result_types
 
 WORKGROUP_COUNT = "workgroup_attributions"
@@ -223,6 +225,33 @@ class ReturnOp(IRDLOperation):
         function = self.parent_op()
         assert isinstance(function, FuncOp)
         require(self.operand_types == function.function_type.outputs.data, "must return the declared types")
+
+
+@irdl_attr_definition
+class ObjectAttr(ParametrizedAttribute):
+    """Compiled code. Its `format` is `assembly` for PTX."""
+
+    name = "gpu.object"
+
+    target: Attribute
+    format: StringAttr
+    code: Attribute
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parser.in_angle_brackets():
+            target = parser.parse_attribute()
+            parser.parse_punctuation(",")
+            while parser.parse_optional_keyword("properties"):
+                parser.parse_punctuation("=")
+                parser.parse_attribute()
+                parser.parse_punctuation(",")
+            if code_format := parser.parse_optional_keyword_in(("offload", "assembly", "bin", "fatbin")):
+                parser.parse_punctuation("=")
+            return [target, StringAttr(code_format or "fatbin"), parser.parse_attribute()]
+
+    def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(f"<{show(self.target)}, {self.format.data} = {show(self.code)}>")
 
 
 @irdl_op_definition

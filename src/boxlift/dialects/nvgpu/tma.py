@@ -19,6 +19,7 @@ from xdsl.irdl import (
 
 from boxlift.dialects.definitions import PREDICATE, SEGMENTS, Value, require
 from boxlift.dialects.elements import element_for
+from boxlift.dialects.memref import ranked_source
 from boxlift.dialects.nvgpu.directives import BarrierId
 from boxlift.dialects.nvgpu.types import MBarrierGroupType, TensorMapDescriptorType
 from boxlift.dialects.printer import show
@@ -99,6 +100,11 @@ class TmaCreateDescriptorOp(IRDLOperation):
             count == tile.get_num_dims(),
             f"BOX-RANK: the box needs one size for each axis of {show(tile)}, but has {count}",
         )
+        if isinstance(tensor := ranked_source(self.tensor).type, MemRefType):
+            require(
+                count == tensor.get_num_dims(),
+                f"BOX-RANK: the box needs one size for each axis of {show(tensor)}, but has {count}",
+            )
 
 
 class _OnDescriptor(IRDLOperation):

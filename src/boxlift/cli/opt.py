@@ -1,0 +1,124 @@
+"""`boxlift opt`. It reads its own flags, since mlir-opt's take one dash or two and their order counts."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import typer
+
+from boxlift.cli.files import read_source, write_result
+from boxlift.errors import InputError
+
+if TYPE_CHECKING:
+    from boxlift.cli.passes import Step
+
+_SWITCHES = {
+    "split-input-file": "Treat the parts between `// -----` lines as separate inputs.",
+    "verify-diagnostics": "Compare errors and warnings with the input's `expected-*` comments.",
+    "mlir-print-op-generic": "Print every op in generic form.",
+    "mlir-print-debuginfo": "Print locations.",
+    "mlir-print-ir-after-all": "Print the module to standard error after each pass.",
+    "allow-unregistered-dialect": "Let unknown ops in generic form, and unknown types, pass through.",
+    "help": "Show this message.",
+}
+_SEPARATOR = "// -----"
+
+
+@dataclass
+class _Request:
+    input: str | None = None
+    output: str = "-"
+    switches: set[str] = field(default_factory=set)
+    pipeline: list[str] = field(default_factory=list)
+
+
+def opt_command(context: typer.Context) -> None:
+    """Run passes on MLIR and print the result, as mlir-opt does."""
+    from boxlift.cli.passes import PASSES, parse_pipeline
+
+    request = _parse_arguments(context.args)
+    if "help" in request.switches:
+        rows = {f"--{name}": each.summary for name, each in PASSES.items()}
+        rows["--pass-pipeline=TEXT"] = "Passes as in 'builtin.module(cse,gpu.module(canonicalize))'."
+        rows["-o FILE"] = "Write there, and not to standard output."
+        rows |= {f"--{name}": summary for name, summary in _SWITCHES.items()}
+        print(
+            "Usage: boxlift opt [FLAGS] [FILE]\n\n"
+            "With no FILE it reads standard input. Flags take one dash or two.\n"
+        )
+        print("\n".join(f"  {flag:<31} {summary}" for flag, summary in rows.items()))
+        return
+    steps = [step for text in request.pipeline for step in parse_pipeline(text)]
+    text, name = read_source(request.input or "-")
+    chunks = _split(text) if "split-input-file" in request.switches else [text]
+    outputs = [_process(chunk, name, steps, request.switches) for chunk in chunks]
+    if any(outputs) or None not in outputs:
+        write_result(request.output, f"\n{_SEPARATOR}\n".join(output or "" for output in outputs))
+    if None in outputs:
+        raise typer.Exit(1)
+
+
+def _parse_arguments(arguments: Sequence[str]) -> _Request:
+    from boxlift.cli.passes import PASSES
+
+    request = _Request()
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "-" or not argument.startswith("-"):
+            if request.input is not None:
+                raise InputError(f"opt takes one input, but got '{request.input}' and '{argument}'")
+            request.input = argument
+            continue
+        flag, has_value, value = argument.removeprefix("-").removeprefix("-").partition("=")
+        if flag in ("o", "pass-pipeline"):
+            if not (value := value if has_value else next(remaining, "")):
+                raise InputError(f"{argument} needs a value")
+            if flag == "o":
+                request.output = value
+            else:
+                request.pipeline.append(value)
+        elif flag in PASSES:
+            request.pipeline.append(f"{flag}{{{value}}}")
+        elif flag in _SWITCHES or flag == "h":
+            if value not in ("0", "false"):
+                request.switches.add("help" if flag == "h" else flag)
+        else:
+            raise InputError(f"unknown flag '{argument}'; `boxlift opt --help` lists the flags and passes")
+    return request
+
+
+def _split(text: str) -> Iterator[str]:
+    """Each part is padded, so that its lines keep their numbers."""
+    lines = 0
+    for part in re.split(rf"^[ \t]*{_SEPARATOR}[ \t]*$", text, flags=re.MULTILINE):
+        yield "\n" * lines + part
+        lines += part.count("\n")
+
+
+def _process(text: str, name: str, steps: Sequence["Step"], switches: set[str]) -> str | None:
+    """The printed result, or None after reporting a failure."""
+    from boxlift.cli.expectations import mismatches
+    from boxlift.dialects.diagnostics import ProgramError
+    from boxlift.dialects.text import parse_module, print_module
+
+    def printed() -> str:
+        generic, locations = "mlir-print-op-generic" in switches, "mlir-print-debuginfo" in switches
+        return print_module(module, generic=generic, locations=locations)
+
+    output, diagnostics = "", []
+    try:
+        module = parse_module(text, name, allow_unregistered="allow-unregistered-dialect" in switches)
+        for step in steps:
+            diagnostics += step.run(module)
+            if "mlir-print-ir-after-all" in switches:
+                print(f"// -----// IR Dump After {step.title} //----- //\n{printed()}", file=sys.stderr)
+        output = printed()
+    except ProgramError as error:
+        diagnostics += error.diagnostics
+    if "verify-diagnostics" in switches:
+        diagnostics = mismatches(text, name, diagnostics)
+    for diagnostic in diagnostics:
+        print(diagnostic, file=sys.stderr)
+    return None if any(each.severity == "error" for each in diagnostics) else output

@@ -1,0 +1,65 @@
+"""Aligns every shared buffer that a copy or a wgmma touches, which MLIR leaves to luck."""
+
+from collections.abc import Iterator
+
+from xdsl.dialects.builtin import IntegerAttr, SymbolRefAttr, i64
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from boxlift.dialects import gpu, nvgpu
+from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
+from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
+from boxlift.lowering.symbols import symbols_of
+
+# The operands that address a tile. At this level the swizzle is unknown, so the worst is assumed.
+_NVVM_TILES = {
+    "nvvm.cp.async.bulk.tensor.shared.cluster.global": (0,),
+    "nvvm.cp.async.bulk.tensor.global.shared.cta": (1,),
+    "nvvm.wgmma.mma_async": (1, 2),
+}
+
+
+def align_shared_buffers(module: gpu.ModuleOp) -> None:
+    """Raises the alignment of globals. Dynamic shared memory and workgroup buffers always have enough."""
+    symbols = symbols_of(module)
+    seen: set[tuple[SSAValue, int]] = set()
+    pending = [need for op in module.walk() for need in _needs(op)]
+    while pending:
+        value, alignment = need = pending.pop()
+        if need in seen:
+            continue
+        seen.add(need)
+        owner = value.op if isinstance(value, OpResult) else None
+        if owner is not None and owner.name in ("memref.get_global", "llvm.mlir.addressof"):
+            reference = next(each for each in owner.properties.values() if isinstance(each, SymbolRefAttr))
+            if (declaration := symbols.get(reference.root_reference.data)) is not None:
+                _raise_alignment(declaration, alignment)
+        else:
+            pending += [(source, alignment) for source in _sources(value, module)]
+
+
+def _needs(op: Operation) -> Iterator[tuple[SSAValue, int]]:
+    if isinstance(op, nvgpu.TmaAsyncLoadOp | nvgpu.TmaAsyncStoreOp):
+        assert isinstance(op.descriptor.type, nvgpu.TensorMapDescriptorType)
+        yield op.tile, SWIZZLE_PERIOD_BYTES if op.descriptor.type.swizzle.data else TMA_SHARED_ALIGNMENT_BYTES
+    elif isinstance(op, nvgpu.WarpgroupGenerateDescriptorOp):
+        yield op.tile, SWIZZLE_PERIOD_BYTES
+    for position in _NVVM_TILES.get(op.name, ()):
+        yield op.operands[position], SWIZZLE_PERIOD_BYTES
+
+
+def _sources(value: SSAValue, module: gpu.ModuleOp) -> Iterator[SSAValue]:
+    """Every value that `value` may be computed from. Too many is harmless."""
+    if isinstance(value, OpResult) and not value.op.regions and value.op.name != "func.call":
+        if not value.op.name.endswith(".load"):
+            yield from value.op.operands
+        return
+    # Control flow brought it here, from a loop's or a call's operands, or from a terminator's.
+    for op in module.walk():
+        if op.regions or op.next_op is None or op.name == "func.call":
+            yield from (operand for operand in op.operands if operand.type == value.type)
+
+
+def _raise_alignment(declaration: Operation, alignment: int) -> None:
+    current = declaration.properties.get("alignment")
+    if not isinstance(current, IntegerAttr) or current.value.data < alignment:
+        declaration.properties["alignment"] = IntegerAttr(alignment, i64)

@@ -1,0 +1,262 @@
+"""Rules for `vector`. Every vector is flat in LLVM, so higher ranks are shuffles."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+import numpy as np
+from xdsl.dialects import vector as xdsl_vector
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, VectorType
+from xdsl.ir import Attribute, Operation
+
+from boxlift.dialects import vector
+from boxlift.dialects.definitions import shape_of
+from boxlift.dialects.diagnostics import invalid
+from boxlift.errors import UnsupportedError
+from boxlift.lowering.export.arithmetic import combine, flags_of, require_arithmetic_floats
+from boxlift.lowering.export.buffers import Buffer
+from boxlift.lowering.export.builder import Integer, Value, i64, lanes, listed, scalar_of, with_scalar
+from boxlift.lowering.export.function import Function
+from boxlift.lowering.export.memory import accessed, load, store
+from boxlift.lowering.export.types import llvm_type, size_bytes
+from boxlift.lowering.rules import Rules
+
+RULES = rule = Rules()
+
+
+def reduction_op(kind: str, scalar: str) -> str:
+    """The `arith` op for one of MLIR's combining kinds."""
+    is_integer = scalar.startswith("i")
+    name = kind + ("i" if is_integer else "f") if kind in ("add", "mul", "and", "or", "xor") else kind
+    if name.endswith("i") != is_integer or name in ("andf", "orf", "xorf"):
+        raise UnsupportedError(f"{kind} does not apply to {'integers' if is_integer else 'floats'}")
+    return name
+
+
+def _shape(value_type: Attribute) -> tuple[int, ...]:
+    return shape_of(value_type) or ()
+
+
+def _overwritten(function: Function, whole: Value, part: Value, start: int) -> Value:
+    total, count = lanes(whole.type), lanes(part.type)
+    if total == count:
+        return part
+    widened = function.shuffle(part, None, [lane if lane < count else -1 for lane in range(total)])
+    mask = [total + lane - start if start <= lane < start + count else lane for lane in range(total)]
+    return function.shuffle(whole, widened, mask)
+
+
+def _rows(
+    function: Function, op: Operation, buffer: Buffer, indices: Sequence[Integer], value_type: VectorType
+) -> Iterator[tuple[int, str, str]]:
+    """For each innermost row of the vector: its first lane, its type in memory, and its address operand."""
+    *outer, width = value_type.get_shape() or (1,)
+    if len(outer) >= max(len(indices), 1):
+        raise invalid(op, "has a vector of higher rank than its memref")
+    written = op.get_attr_or_prop("alignment")
+    alignment = (
+        written.value.data if isinstance(written, IntegerAttr) else size_bytes(value_type.element_type)
+    )
+    # An i1 takes a byte in a memref, but a bit in an LLVM vector.
+    stored = f"<{width} x {'i8' if buffer.element == 'i1' else buffer.element}>"
+    for number, row in enumerate(product(*map(range, outer))):
+        steps = (*[0] * (len(indices) - len(row) - 1), *row, 0)
+        position = [function.add(index, step) for index, step in zip(indices, steps, strict=False)]
+        if position:
+            function.unit.check_access(
+                function, buffer, [*position[:-1], function.add(position[-1], width - 1)]
+            )
+        aligned = size_bytes(value_type.element_type) if number else alignment
+        yield number * width, stored, f"{buffer.address(function, position)}, align {aligned}"
+
+
+@rule("vector.load")
+def _load(function: Function, op: Operation) -> Value:
+    buffer, indices = accessed(function, op.operands)
+    value_type = op.results[0].type
+    assert isinstance(value_type, VectorType)
+    if buffer.type.element_type == value_type:
+        return load(function, buffer, indices)
+    result = Value(llvm_type(value_type), "poison")
+    for start, stored, address in _rows(function, op, buffer, indices, value_type):
+        row = function.emit(stored, f"load {stored}, {address}")
+        result = _overwritten(
+            function, result, function.convert("trunc", row, with_scalar(stored, buffer.element)), start
+        )
+    return result
+
+
+@rule("vector.store")
+def _store(function: Function, op: Operation) -> None:
+    value, value_type = function.value(op.operands[0]), op.operands[0].type
+    buffer, indices = accessed(function, op.operands[1:])
+    assert isinstance(value_type, VectorType)
+    if buffer.type.element_type == value_type:
+        store(function, value, buffer, indices)
+        return
+    for start, stored, address in _rows(function, op, buffer, indices, value_type):
+        width = lanes(stored)
+        row = (
+            value
+            if width == lanes(value.type)
+            else function.shuffle(value, None, range(start, start + width))
+        )
+        function.do(f"store {function.convert('zext', row, stored)}, {address}")
+
+
+def _masked(function: Function, mask: Value, whole: Value, lane_if_set: Callable[[int], Value]) -> Value:
+    for lane in range(lanes(mask.type)):
+        taken, skipped = function.branch(function.lane(mask, lane))
+        join = function.new_block([whole.type])
+        function.block = taken
+        changed = function.with_lane(whole, lane_if_set(lane), lane)
+        function.jump(join, [changed])
+        function.block = skipped
+        function.jump(join, [whole])
+        function.block, whole = join, join.arguments[0]
+    return whole
+
+
+def _lane_indices(function: Function, buffer: Buffer, indices: Sequence[Integer], lane: int) -> list[Integer]:
+    position = [*indices[:-1], *(function.add(last, lane) for last in indices[-1:])]
+    function.unit.check_access(function, buffer, position)
+    return position
+
+
+@rule("vector.maskedload")
+def _masked_load(function: Function, op: xdsl_vector.MaskedLoadOp) -> Value:
+    buffer, indices = function.buffer(op.base), function.integers(op.indices)
+    mask, fallback = function.value(op.mask), function.value(op.pass_thru)
+    return _masked(
+        function,
+        mask,
+        fallback,
+        lambda lane: load(function, buffer, _lane_indices(function, buffer, indices, lane)),
+    )
+
+
+@rule("vector.maskedstore")
+def _masked_store(function: Function, op: xdsl_vector.MaskedStoreOp) -> None:
+    buffer, indices = function.buffer(op.base), function.integers(op.indices)
+    mask, value = function.value(op.mask), function.value(op.value_to_store)
+    for lane in range(lanes(mask.type)):
+        with function.only_if(function.lane(mask, lane)):
+            store(
+                function, function.lane(value, lane), buffer, _lane_indices(function, buffer, indices, lane)
+            )
+
+
+@rule("vector.create_mask")
+def _create_mask(function: Function, op: Operation) -> Value:
+    shape = _shape(op.results[0].type)
+    count, mask = lanes(function.result_of(op)), Value(function.result_of(op), "splat (i1 true)")
+    for positions, bound in zip(np.indices(shape), function.values(op.operands), strict=False):
+        steps = Value(f"<{count} x i64>", f"<{listed([i64(int(each)) for each in positions.flat])}>")
+        mask = function.binary(
+            "and", mask, function.compare("icmp slt", steps, _splat(function, bound, count))
+        )
+    return mask
+
+
+def _splat(function: Function, scalar: Value, count: int) -> Value:
+    return function.shuffle(
+        function.with_lane(Value(f"<1 x {scalar.type}>", "poison"), scalar, 0), None, [0] * count
+    )
+
+
+@rule("vector.broadcast", "vector.splat")
+def _broadcast(function: Function, op: Operation) -> Value:
+    source, count = function.value(op.operands[0]), lanes(function.result_of(op))
+    if not lanes(source.type):
+        return _splat(function, source, count)
+    sources = np.arange(lanes(source.type)).reshape(_shape(op.operands[0].type))
+    try:
+        mask = np.broadcast_to(sources, _shape(op.results[0].type))
+    except ValueError:
+        raise invalid(op, "has a source that does not broadcast to its result") from None
+    return function.shuffle(source, None, mask.ravel().tolist())
+
+
+@rule("vector.shuffle")
+def _shuffle(function: Function, op: xdsl_vector.ShuffleOp) -> Value:
+    first, second = function.values(op.operands)
+    row = math.prod(_shape(op.v1.type)[1:])
+    split, width = lanes(first.type), max(lanes(first.type), lanes(second.type))
+    first, second = (
+        _overwritten(function, Value(f"<{width} x {scalar_of(each.type)}>", "poison"), each, 0)
+        for each in (first, second)
+    )
+    picked = [
+        int(index) * row + lane if index >= 0 else -1 for index in op.mask.get_values() for lane in range(row)
+    ]
+    return function.shuffle(
+        first, second, [lane if lane < split else lane - split + width for lane in picked]
+    )
+
+
+def _start(function: Function, op: xdsl_vector.ExtractOp | xdsl_vector.InsertOp, whole: Attribute) -> Integer:
+    """The first lane of the part that the op's position names."""
+    shape, dynamic = _shape(whole), iter(function.integers(op.dynamic_position))
+    start: Integer = 0
+    for axis, static in enumerate(op.static_position.get_values()):
+        position = next(dynamic) if static == DYNAMIC_INDEX else int(static)
+        if isinstance(position, int) and not 0 <= position < shape[axis]:
+            raise invalid(op, f"has position {position} on an axis of {shape[axis]} elements")
+        start = function.add(start, function.multiply(position, math.prod(shape[axis + 1 :])))
+    return start
+
+
+def _static(start: Integer) -> int:
+    if not isinstance(start, int):
+        raise UnsupportedError("a dynamic position is supported only for a single element")
+    return start
+
+
+@rule("vector.extract")
+def _extract(function: Function, op: xdsl_vector.ExtractOp) -> Value:
+    whole, start = function.value(op.vector), _start(function, op, op.vector.type)
+    if not (count := lanes(function.result_of(op))):
+        return function.lane(whole, start)
+    return function.shuffle(whole, None, range(_static(start), _static(start) + count))
+
+
+@rule("vector.insert")
+def _insert(function: Function, op: xdsl_vector.InsertOp) -> Value:
+    whole, part, start = (
+        function.value(op.dest),
+        function.value(op.source),
+        _start(function, op, op.dest.type),
+    )
+    if not lanes(part.type):
+        return function.with_lane(whole, part, start)
+    return _overwritten(function, whole, part, _static(start))
+
+
+@rule("vector.extractelement", "llvm.extractelement")
+def _extract_element(function: Function, op: Operation) -> Value:
+    return function.lane(*function.values(op.operands))
+
+
+@rule(vector.InsertElementOp)
+def _insert_element(function: Function, op: Operation) -> Value:
+    element, whole, position = function.values(op.operands)
+    return function.with_lane(whole, element, position)
+
+
+@rule("vector.bitcast", "vector.shape_cast")
+def _bitcast(function: Function, op: Operation) -> Value:
+    return function.convert("bitcast", function.value(op.operands[0]), function.result_of(op))
+
+
+@rule("vector.reduction")
+def _reduction(function: Function, op: vector.ReductionOp) -> Value:
+    """In the order of the lanes, so that a sum of floats is reproducible."""
+    require_arithmetic_floats(op)
+    source = function.value(op.vector)
+    name = reduction_op(op.kind.data.value, scalar_of(source.type))
+    total, *rest = function.values(op.operands[1:]) + [
+        function.lane(source, i) for i in range(lanes(source.type))
+    ]
+    for term in rest:
+        total = combine(function, name, total, term, flags_of(op) if name.endswith("f") else "")
+    return total

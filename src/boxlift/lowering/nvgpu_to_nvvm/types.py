@@ -1,0 +1,52 @@
+"""What nvgpu's types and memrefs become."""
+
+from xdsl.dialects.builtin import (
+    FloatTF32Type,
+    IndexType,
+    IntAttr,
+    IntegerAttr,
+    IntegerType,
+    MemRefType,
+    NoneAttr,
+    i64,
+)
+from xdsl.dialects.llvm import LLVMArrayType, LLVMPointerType, LLVMStructType
+from xdsl.ir import Attribute
+
+from boxlift.dialects import nvgpu
+from boxlift.dialects.elements import element_for
+from boxlift.dialects.nvvm.wgmma import WGMMA_M, fragment_type, wgmma_type_of
+from boxlift.dialects.spaces import Space, is_shared, space_number
+
+
+def lowered_type(value_type: Attribute) -> Attribute:
+    match value_type:
+        case nvgpu.MBarrierGroupType():
+            shared = is_shared(value_type.memory_space)
+            space = IntegerAttr(int(Space.SHARED), i64) if shared else NoneAttr()
+            return MemRefType(i64, [value_type.count.data], memory_space=space)
+        case nvgpu.TensorMapDescriptorType():
+            return LLVMPointerType()
+        case nvgpu.WarpgroupAccumulatorType():
+            rows, columns = (1, 1, *value_type.fragmented.get_shape())[-2:]
+            fragment = fragment_type(columns, wgmma_type_of(value_type.fragmented.element_type))
+            return LLVMStructType.from_type_list([fragment] * (rows // WGMMA_M))
+    assert isinstance(value_type, nvgpu.MBarrierTokenType | nvgpu.WarpgroupDescriptorType)
+    return i64
+
+
+def descriptor_type(buffer: MemRefType) -> LLVMStructType:
+    """MLIR's memref descriptor: the allocation, the aligned base, the offset, the sizes and the strides."""
+    space = space_number(buffer.memory_space)
+    pointer = LLVMPointerType(IntAttr(space) if space else NoneAttr())
+    rank = buffer.get_num_dims()
+    extents = [LLVMArrayType(IntAttr(rank), i64)] * 2 if rank else []
+    return LLVMStructType.from_type_list([pointer, pointer, i64, *extents])
+
+
+def storage_type(scalar: Attribute) -> Attribute:
+    """LLVM has no index, tf32 or 8-bit float, and no integer with a sign."""
+    element = element_for(scalar)
+    if element and (element.bytes == 1 or isinstance(scalar, IndexType | IntegerType | FloatTF32Type)):
+        return IntegerType(8 * element.bytes)
+    return scalar

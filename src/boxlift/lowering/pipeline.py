@@ -1,0 +1,58 @@
+"""The passes in their order."""
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from boxlift.dialects import gpu
+from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, place_of
+from boxlift.dialects.verifier import verify_module
+from boxlift.hopper.recipe import Recipe
+from boxlift.lowering.alignment import align_shared_buffers
+from boxlift.lowering.export.device import DeviceCode, export_kernels
+from boxlift.lowering.legality import require_legal
+from boxlift.lowering.nvgpu_to_nvvm import convert_nvgpu_to_nvvm
+from boxlift.lowering.nvptx import emit_ptx
+from boxlift.lowering.outlining import outline_kernels
+from boxlift.lowering.recipes import read_recipe
+from boxlift.lowering.symbols import host_ops
+
+
+@dataclass(frozen=True)
+class Compiled:
+    ptx: str
+    """Every kernel of the module."""
+    recipes: tuple[Recipe, ...]
+    """One for each launch whose operands can be read off its host function's arguments."""
+
+
+def compile_module(module: ModuleOp, *, verify: bool = True) -> Compiled:
+    """Compiles a module's kernels for sm_90a. It lowers them in place, so print the module first.
+
+    `verify=False` saves the check of a module that was just parsed.
+    """
+    if verify:
+        verify_module(module)
+    code = export_module(module)
+    launches = [op for op in host_ops(module) if isinstance(op, gpu.LaunchFuncOp)]
+    recipes = (read_recipe(launch, code) for launch in launches)
+    return Compiled(emit_ptx(code), tuple(recipe for recipe in recipes if recipe is not None))
+
+
+def export_module(module: ModuleOp) -> DeviceCode:
+    """Lowers the kernels in place, and gives their LLVM IR."""
+    if not (kernel_modules := lower_kernels(module)):
+        message = "there is no kernel: expected a gpu.launch, or a gpu.func in a gpu.module"
+        raise InvalidProgram(Diagnostic(place_of(module), message))
+    return export_kernels(kernel_modules)
+
+
+def lower_kernels(module: ModuleOp) -> list[gpu.ModuleOp]:
+    """Refuses what the chip would, then outlines the kernels and takes them to NVVM. Host code stays."""
+    require_legal(module)
+    outline_kernels(module)
+    kernel_modules = [op for op in host_ops(module) if isinstance(op, gpu.ModuleOp)]
+    for kernels in kernel_modules:
+        align_shared_buffers(kernels)
+        convert_nvgpu_to_nvvm(kernels)
+    return kernel_modules

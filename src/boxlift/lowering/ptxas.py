@@ -1,0 +1,57 @@
+"""Assembles PTX with NVIDIA's ptxas, and reports what each kernel costs."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.hopper.limits import TARGET
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    """Of one thread."""
+    shared_bytes: int
+    """Static only: dynamic shared memory is chosen at the launch."""
+    spill_store_bytes: int
+    spill_load_bytes: int
+
+
+@dataclass(frozen=True)
+class Assembled:
+    cubin: bytes
+    kernels: Mapping[str, Resources]
+    report: str
+    """All that ptxas printed, with its warnings."""
+
+
+def assemble(ptx: str) -> Assembled:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+        command = [_ptxas(), "-v", f"-arch={TARGET}", "kernel.ptx", "-o", "kernel.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        report = done.stdout + done.stderr
+        if done.returncode:
+            raise InputError(f"ptxas refuses the kernel:\n{report.strip()}")
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    _, *parts = re.split(r"Compiling entry function '([^']+)'", report)
+    return Assembled(cubin, dict(zip(parts[::2], map(_resources, parts[1::2]), strict=True)), report)
+
+
+def _resources(report: str) -> Resources:
+    def figure(unit: str) -> int:
+        return int(found[1]) if (found := re.search(rf"(\d+) {unit}", report)) else 0
+
+    return Resources(*map(figure, ("registers", "bytes smem", "bytes spill stores", "bytes spill loads")))
+
+
+def _ptxas() -> str:
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if (path := find_nvidia_binary_utility("ptxas")) is None:
+        raise UnsupportedError("ptxas was not found; install nvidia-cuda-nvcc, or set CUDA_HOME")
+    return str(path)
