@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from boxlift.cli import compile, opt
+from boxlift.cli import compile, opt, run
 from boxlift.cli.reporting import report
 
 __all__ = ["main"]
@@ -16,6 +16,7 @@ _app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+_app.command("run")(run.run_command)
 _app.command("compile")(compile.compile_command)
 _app.command(
     "opt", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}

@@ -6,12 +6,12 @@ from xdsl.context import Context
 from xdsl.dialects import builtin, cf, func
 from xdsl.ir import Dialect, Operation
 
-from boxlift.dialects import arith, gpu, index, llvm, math, memref, nvgpu, nvvm, scf, vector
+from boxlift.dialects import arith, gpu, index, linalg, llvm, math, memref, nvgpu, nvvm, scf, vector
 from boxlift.errors import UnsupportedError
 
 _DIALECTS = (
     *(builtin.Builtin, func.Func, cf.Cf, arith.ARITH, math.MATH, index.INDEX, scf.SCF, memref.MEMREF),
-    *(vector.VECTOR, gpu.GPU, nvgpu.NVGPU, nvvm.NVVM, llvm.LLVM),
+    *(vector.VECTOR, gpu.GPU, nvgpu.NVGPU, nvvm.NVVM, linalg.LINALG, llvm.LLVM),
 )
 # Where a dialect lists two ops of one name, ours comes last and replaces xDSL's.
 OPS: dict[str, type[Operation]] = {op.name: op for dialect in _DIALECTS for op in dialect.operations}

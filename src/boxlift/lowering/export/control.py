@@ -164,8 +164,7 @@ def _call(function: Function, op: Operation) -> list[Value]:
     if callee.regions[0].blocks:
         if callee.regions[0].blocks[0].arg_types != op.operand_types:
             raise invalid(op, f"passes other types than '{reference.root_reference.data}' takes")
-        value = function.call(result, function.unit.function_name(callee), function.values(op.operands))
-        function.unit.after_call(function)
+        value = function.unit.call_internal(function, callee, result, function.values(op.operands))
     else:
         arguments = [part for operand in op.operands for part in _flattened(function, operand)]
         value = function.unit.call_external(function, callee, result, arguments)

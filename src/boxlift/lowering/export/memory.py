@@ -175,7 +175,7 @@ def _kept_axes(sizes: Sequence[float], result: Sequence[int]) -> list[int]:
     return kept
 
 
-def _base_of(function: Function, source: SSAValue) -> Value:
+def base_of(function: Function, source: SSAValue) -> Value:
     if isinstance(source.type, MemRefType):
         return function.buffer(source).base
     assert isinstance(source.type, UnrankedMemRefType)
@@ -191,7 +191,7 @@ def _reinterpret(function: Function, op: memref.ReinterpretCastOp) -> Buffer:
         _mixed(function, op.static_sizes, op.sizes),
         _mixed(function, op.static_strides, op.strides),
     )
-    base = _moved(function, _base_of(function, op.source), pointer_type(op.result.type))
+    base = _moved(function, base_of(function, op.source), pointer_type(op.result.type))
     return _view(function, op, Buffer(op.result.type, base, offset, sizes, strides))
 
 

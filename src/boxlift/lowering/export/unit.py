@@ -76,8 +76,10 @@ class Unit(ABC):
     def check_divisor(self, function: Function, divisor: Value) -> None:  # noqa: B027
         """Runs before each integer division."""
 
-    def after_call(self, function: Function) -> None:  # noqa: B027
-        """Runs after each call of one of the program's own functions."""
+    def call_internal(
+        self, function: Function, callee: Operation, result: str, arguments: Sequence[Value]
+    ) -> Value:
+        return function.call(result, self.function_name(callee), arguments)
 
     def debug_suffix(self, source: Operation, op: Operation) -> str:
         return ""

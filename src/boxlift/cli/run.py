@@ -1,0 +1,37 @@
+"""`boxlift run`."""
+
+import signal
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from boxlift.cli.files import read_source
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def run_command(
+    file: Annotated[str, typer.Argument(help="An .mlir file, or - for standard input.")],
+    device: Annotated[Device, typer.Option(help="auto takes a Hopper GPU if there is one.")] = Device.AUTO,
+    entry: Annotated[str, typer.Option(help="The host function to call.")] = "main",
+    check: Annotated[
+        bool, typer.Option(help="Look for races and barrier misuse on the emulator, and check host indices.")
+    ] = True,
+) -> None:
+    """Run a program's host code, and its kernels on a GPU or the emulator."""
+    from boxlift.dialects.text import parse_module
+    from boxlift.host import open_platform, run_module
+
+    module = parse_module(*read_source(file))
+    platform = open_platform(device.value, check=check)
+    # Python would act on Ctrl-C only once compiled code calls back, which a loop may never do.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        run_module(module, platform, entry=entry, check=check)
+    finally:
+        signal.signal(signal.SIGINT, handler)

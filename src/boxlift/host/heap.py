@@ -1,0 +1,44 @@
+"""Memory that the program allocates. Whatever it does not free goes with the heap."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxlift.errors import InputError
+from boxlift.host.library import Callback, callback
+
+_ALIGNMENT_BYTES = 256
+"""What `cuMemAlloc` promises."""
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._arrays: dict[int, NDArray[Any]] = {}
+
+    def functions(self) -> list[Callback]:
+        return [
+            callback("ptr boxliftAllocate i64 i64", self.allocate),
+            callback("void boxliftFree ptr", self.free),
+        ]
+
+    def allocate(self, size: int, alignment: int = 1) -> int:
+        """Zeroed, so that a run is repeatable."""
+        alignment = max(alignment, _ALIGNMENT_BYTES)
+        if size < 0:
+            raise InputError(f"cannot allocate {size} bytes")
+        try:
+            memory = np.zeros(size + alignment, np.uint8)
+        except (MemoryError, ValueError):
+            raise InputError(f"cannot allocate {size} bytes: there is not enough memory") from None
+        padding = -memory.ctypes.data % alignment
+        address = int(memory.ctypes.data + padding)
+        self._arrays[address] = memory[padding : padding + size]
+        return address
+
+    def free(self, address: int) -> None:
+        if self._arrays.pop(address, None) is None:
+            raise InputError("this frees memory that is already freed, or was not allocated in this way")
+
+    def spans(self) -> list[range]:
+        return [range(address, address + array.size) for address, array in self._arrays.items()]

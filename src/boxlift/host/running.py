@@ -1,0 +1,70 @@
+"""Compiles a whole program and runs it."""
+
+import ctypes
+
+from llvmlite import binding
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, invalid, place_of
+from boxlift.errors import DriverError, InputError, KernelFault, UnsupportedError
+from boxlift.host.export import ENTRY, HostUnit
+from boxlift.host.gpu_calls import GpuCalls
+from boxlift.host.heap import Heap
+from boxlift.host.library import Library
+from boxlift.host.platforms import Platform
+from boxlift.host.printing import print_functions
+from boxlift.lowering.binaries import lower_to_binaries
+from boxlift.lowering.nvptx import LLVM_LOCK, optimized
+from boxlift.lowering.symbols import host_ops, symbol_name
+
+
+def run_module(module: ModuleOp, platform: Platform, *, entry: str = "main", check: bool = True) -> None:
+    """Lowers `module` in place and calls `entry`, printing its result if it has one.
+
+    With `check`, each load and store of the host code is held to its memref's shape.
+    """
+    lower_to_binaries(module)
+    heap = Heap()
+    gpu = GpuCalls(platform, heap)
+    library = Library([*heap.functions(), *gpu.functions(), *print_functions()])
+    unit = HostUnit(library, check_bounds=check)
+    unit.add_entry(_entry(module, entry))
+    with LLVM_LOCK:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_default_triple().create_target_machine(
+            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+        )
+        native = optimized(f'target triple = "{machine.triple}"\n{unit.text()}', machine)
+        engine = binding.create_mcjit_compiler(native, machine)
+        engine.finalize_object()
+        start = ctypes.CFUNCTYPE(None)(engine.get_function_address(ENTRY))
+    try:
+        start()
+        if library.error is not None:
+            raise _placed(library.error, unit.sites[library.site])
+    finally:
+        gpu.close()
+        engine.close()
+
+
+def _entry(module: ModuleOp, name: str) -> Operation:
+    functions = [
+        op for op in host_ops(module) if op.name in ("func.func", "llvm.func") and op.regions[0].blocks
+    ]
+    if (found := next((op for op in functions if symbol_name(op) == name), None)) is None:
+        names = ", ".join(f"@{symbol_name(op)}" for op in functions[:10]) or "none"
+        message = f"there is no function @{name} to run; the program defines {names}"
+        raise InvalidProgram(Diagnostic(place_of(module), message))
+    if found.regions[0].blocks[0].args:
+        raise invalid(found, f"@{name} cannot be the entry point, as it takes arguments")
+    return found
+
+
+def _placed(error: BaseException, op: Operation) -> BaseException:
+    if isinstance(error, KernelFault):
+        return KernelFault(error.kind, f"{error.report}\n  in the launch at {place_of(op)}")
+    if isinstance(error, InputError | UnsupportedError | DriverError):
+        return InvalidProgram(Diagnostic(place_of(op), str(error)))
+    return error
