@@ -18,4 +18,5 @@ def swizzled(address: Address, span_bytes: int) -> Address:
     """Where the byte at an absolute shared address really lies. The function is its own inverse."""
     if not span_bytes:
         return address
-    return address ^ (((address >> 7) & (span_bytes // TMA_UNIT_BYTES - 1)) << 4)
+    moved: Address = address ^ (((address >> 7) & (span_bytes // TMA_UNIT_BYTES - 1)) << 4)
+    return moved

@@ -1,0 +1,1 @@
+"""The built-in kernels, written in `language` from a plan."""

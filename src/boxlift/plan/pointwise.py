@@ -17,13 +17,12 @@ from boxlift.plan.formula import Formula
 from boxlift.plan.layouts import SharedAccess, SharedLayout, ThreadLayout, Tile, shared_layout, thread_layout
 from boxlift.plan.methods import Access, Choice, PlanOptions, choose_method
 from boxlift.plan.nest import Nest
-from boxlift.plan.tile_search import THREADS, Tiling, search_tile
+from boxlift.plan.tile_search import Tiling, search_tile
 
 MAX_EXTENT = 2**30
 """A longer axis is cut, so that coordinates fit TMA's signed 32 bits with a tile to spare."""
 MAX_TILE_ELEMENTS = 16_384
 MAX_TILE_BYTES = limits.MAX_SHARED_BYTES // 2
-MAX_THREAD_ELEMENTS = 64
 MAX_SECTIONS = 8
 _SCALAR_PARAMETER_BYTES = 8
 
@@ -159,12 +158,11 @@ def _plan_nest(nest: Nest, options: PlanOptions) -> PlannedNest:
         reason = "BOX-BYTES: 16-byte rows along so many axes make the tile too large for shared memory"
         choices[last] = Choice(False, reason)
 
-    threads = max(THREADS, math.prod(tiling.tile.shape) // MAX_THREAD_ELEMENTS)
     routes = [
         Route.TMA if choice.tma else _pointer_route(access, tiling, exchanging)
         for access, choice in zip(accesses, choices, strict=True)
     ]
-    layout, transfers = _lay_out(accesses, routes, tiling, threads)
+    layout, transfers = _lay_out(accesses, routes, tiling)
     loads = iter(transfers)
     operands = tuple(op.element if isinstance(op, Scalar) else next(loads) for op in nest.operands)
     section = Section(tiling.tile, layout, operands, nest.formula, tuple(loads))
@@ -190,7 +188,7 @@ def _pointer_route(access: Access, tiling: Tiling, exchanging: bool) -> Route:
 
 
 def _lay_out(
-    accesses: Sequence[Access], routes: Sequence[Route], tiling: Tiling, threads: int
+    accesses: Sequence[Access], routes: Sequence[Route], tiling: Tiling
 ) -> tuple[ThreadLayout, list[Transfer]]:
     tile = tiling.tile
     in_shared = {
@@ -203,7 +201,7 @@ def _lay_out(
         for access, shared in in_shared.items():
             width_bytes = _held_width(access, tiling) * access.view.element.bytes
             traffic.append(SharedAccess(shared.columns, width_bytes, shared.bytes))
-    layout = thread_layout(tile, range(len(tile.shape)), tiling.vectors, threads, traffic)
+    layout = thread_layout(tile, range(len(tile.shape)), tiling.vectors, tiling.threads, traffic)
 
     def transfer(access: Access, route: Route) -> Transfer:
         held, pointer = _held_width(access, tiling), None

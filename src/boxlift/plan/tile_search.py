@@ -18,6 +18,8 @@ THREAD_INSTRUCTIONS = 2048
 """Unrolling stops where a thread's arithmetic would pass this."""
 MICROTILE_ELEMENTS = 32
 """What a thread may hold so that both sides of a transpose get wide accesses."""
+ROOMY_TILE_BYTES = 72 * 1024
+"""The most with which three blocks still share an SM."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Tiling:
     tile: Tile
     vectors: dict[int, int]
     """For an axis, how many neighbours along it one thread holds."""
+    threads: int
 
 
 def search_tile(accesses: Sequence[Access], through_tma: Sequence[bool], cost: int) -> Tiling:
@@ -59,7 +62,14 @@ def search_tile(accesses: Sequence[Access], through_tma: Sequence[bool], cost: i
     # Going past one box on an axis comes last: a squarer tile takes fewer copies and reuses broadcasts.
     _grow(tile, streams, [min(ceiling, limits.MAX_BOX_DIM) for ceiling in ceilings], elements)
     _grow(tile, streams, ceilings, elements)
-    return Tiling(Tile(tuple(tile)), vectors)
+    if any(access.crosswise for access in accesses) and _has_short_runs(tile, streams):
+        # Rows shorter than the banks collide. Twice the threads may mend that.
+        larger = list(tile)
+        _grow(larger, streams, ceilings, 2 * elements)
+        if not _has_short_runs(larger, streams) and math.prod(larger) * sum(sizes) <= ROOMY_TILE_BYTES:
+            tile = larger
+    threads = max(THREADS, math.prod(tile) // max(elements // THREADS, MICROTILE_ELEMENTS))
+    return Tiling(Tile(tuple(tile)), vectors, threads)
 
 
 def _widest_vectors(streams: Sequence[Access], ceilings: Sequence[int]) -> dict[int, int]:
@@ -89,6 +99,10 @@ def _grow(tile: list[int], streams: Sequence[Access], ceilings: Sequence[int], e
         if not wishes:
             return
         tile[-min(wishes)[1]] *= 2
+
+
+def _has_short_runs(tile: Sequence[int], streams: Sequence[Access]) -> bool:
+    return any(_run_bytes(access, tile) < limits.SHARED_BANKS * limits.BANK_BYTES for access in streams)
 
 
 def _run_bytes(access: Access, tile: Sequence[int]) -> int:
