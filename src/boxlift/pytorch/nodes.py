@@ -1,0 +1,79 @@
+"""Questions about the nodes of an ATen graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+# Views that mean the same for every storage offset and keep the element size. Any other view, such as
+# `as_strided`, is taken by PyTorch on a real tensor.
+_RELATIVE_VIEWS = {
+    *("_unsafe_view", "alias", "detach", "diagonal", "expand", "lift_fresh", "permute", "select", "slice"),
+    *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsafe_split"),
+    *("unsqueeze", "view"),
+}
+_BOOKKEEPING_PREFIXES = ("sym_", "_assert", "empty", "new_empty", "_local_scalar_dense", "is_same_size")
+
+
+def op_name(node: fx.Node) -> str | None:
+    """The name of an ATen or prims op, without its overload."""
+    target = node.target
+    if isinstance(target, OpOverload) and target.namespace in ("aten", "prims"):
+        return str(target.overloadpacket.__name__)
+    return None
+
+
+def fake(node: fx.Node) -> Any:
+    """The fake tensor, or the symbolic number, that tracing gave the node."""
+    return node.meta.get("val")
+
+
+def fake_tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(fake(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Every argument of an op in the order of its schema, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        formal.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(formal.name, formal.default_value)
+        for i, formal in enumerate(node.target._schema.arguments)
+    }
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """What the node is a view of, if fusion can see through it."""
+    base = node.args[0] if node.args else None
+    if node.op != "call_function" or not isinstance(base, fx.Node):
+        return None
+    if node.target is operator.getitem:
+        return base if viewed(base) else None
+    if op_name(node) not in _RELATIVE_VIEWS or not is_plain(fake(base)):
+        return None
+    if node.target is aten.view.dtype and fake(node).element_size() != fake(base).element_size():
+        return None
+    return base
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a tensor is its strided bytes and nothing more."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_neg() or value.is_conj())
+    )
+
+
+def moves_data(node: fx.Node) -> bool:
+    """False for views, allocations and arithmetic on sizes."""
+    if isinstance(node.target, OpOverload):
+        name = op_name(node) or ""
+        return not (node.target.is_view or name in _RELATIVE_VIEWS or name.startswith(_BOOKKEEPING_PREFIXES))
+    return node.op == "call_function" and node.target is not operator.getitem and bool(fake_tensors(node))

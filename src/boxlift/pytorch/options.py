@@ -1,0 +1,29 @@
+"""The `options` of `torch.compile`."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from boxlift.errors import InputError
+from boxlift.plan.methods import PlanOptions
+
+
+@dataclass(frozen=True)
+class Options(PlanOptions):
+    emulate: bool = True
+    check: bool = True
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    defaults = {field.name: field.default for field in fields(Options)}
+    for name, value in given.items():
+        if name not in defaults:
+            close = [
+                f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), defaults, 1)
+            ]
+            raise InputError(f"boxlift has no option {name!r}.{''.join(close)} It has {', '.join(defaults)}.")
+        if not isinstance(value, bool) and value is not defaults[name]:
+            allowed = "True, False or None" if defaults[name] is None else "True or False"
+            raise InputError(f"boxlift's option {name!r} must be {allowed}, got {value!r}")
+    return Options(**given)

@@ -1,0 +1,119 @@
+"""Reads a region's nodes as buffers and views, for the real sizes, strides and addresses of one call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from boxlift.hopper.elements import Element
+from boxlift.plan.buffers import Buffer, Derived, Input, Scalar, View
+from boxlift.plan.fusion import Update
+from boxlift.pytorch.nodes import fake, fake_tensors, viewed
+from boxlift.pytorch.rules import Bindings, ElementwiseRule, Rule, converted, dtype_element, element_of
+
+
+@dataclass(frozen=True)
+class Traced:
+    inputs: dict[Buffer, int]
+    """Each input buffer's position among the arguments."""
+    outputs: list[Derived]
+    updates: list[Update]
+
+
+class RegionGraph:
+    """Fusable nodes, with the views that they use. A node without a rule is an in-place `copy_`."""
+
+    def __init__(
+        self,
+        rules: Mapping[fx.Node, Rule | None],
+        outputs: Sequence[fx.Node],
+        device: torch.device,
+        names: Mapping[fx.Node, str],
+    ) -> None:
+        self.device = device
+        self._rules = rules
+        self._outputs = outputs
+        self._names = names
+        self._nodes: dict[fx.Node, None] = {}
+        self._inputs: dict[fx.Node, int] = {}
+        for node in rules:
+            self._include(node)
+        self.inputs = list(self._inputs)
+        self.tensors = [i for i, node in enumerate(self.inputs) if self._is_local(node)]
+        """Positions of the inputs that kernels address."""
+        self.host_scalars = [
+            i for i, n in enumerate(self.inputs) if fake_tensors(n) and i not in self.tensors
+        ]
+        """Positions of the 0-d CPU tensors of a GPU region, whose values become kernel arguments."""
+        self.sizes = [
+            i for i, n in enumerate(self.inputs) if not fake_tensors(n) and self._shapes_something(n)
+        ]
+        """Positions of the numbers that a plan depends on."""
+        self.mutates = None in rules.values()
+
+    def _is_local(self, node: fx.Node) -> bool:
+        return any(tensor.device == self.device for tensor in fake_tensors(node))
+
+    def _include(self, node: fx.Node) -> None:
+        if node in self._nodes or node in self._inputs:
+            return
+        if node in self._rules or (viewed(node) and self._is_local(node)):
+            for source in node.all_input_nodes:
+                self._include(source)
+            self._nodes[node] = None
+        else:
+            self._inputs[node] = len(self._inputs)
+
+    def _shapes_something(self, number: fx.Node) -> bool:
+        rules = (self._rules.get(user) for user in number.users if user in self._nodes)
+        return not all(isinstance(rule, ElementwiseRule) and rule.size is None for rule in rules)
+
+    def trace(self, arguments: Sequence[Any]) -> Traced:
+        traced = Traced({}, [], [])
+        operands: dict[fx.Node, View | Scalar] = {}
+        numbers: dict[fx.Node, Any] = {}
+        # PyTorch takes each view on a meta tensor, whose storage offset counts from the buffer's start.
+        metas: dict[fx.Node, Any] = {}
+        buffers: dict[fx.Node, Buffer] = {}
+
+        def define(node: fx.Node, buffer: Buffer, meta: Any) -> None:
+            buffers[node], metas[node] = buffer, meta
+            if isinstance(meta, torch.Tensor):
+                element, offset = dtype_element(meta.dtype), int(meta.storage_offset())
+                operands[node] = View(buffer, element, tuple(meta.shape), meta.stride(), offset)
+
+        for position, (node, value) in enumerate(zip(self.inputs, arguments, strict=True)):
+            if position in self.tensors:
+                source = Input(self._names.get(node, node.name), value.data_ptr())
+                traced.inputs[source] = position
+                define(node, source, _meta(value.shape, value.stride(), value.dtype))
+            else:
+                operands[node] = Scalar(position, element_of(node))
+                metas[node] = numbers[node] = value
+        bindings = Bindings(operands, numbers)
+        for node in self._nodes:
+            if node not in self._rules:
+                assert callable(node.target)
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), metas.__getitem__)
+                define(node, buffers[node.all_input_nodes[0]], node.target(*args, **kwargs))
+            elif rule := self._rules[node]:
+                buffer = rule.build(bindings)
+                define(node, buffer, _meta(buffer.shape, buffer.strides, fake(node).dtype))
+                if node in self._outputs:
+                    traced.outputs.append(buffer)
+            else:
+                destination, value = bindings.resolve(node.args[:2])
+                value = converted(value, destination.element).broadcast(destination.shape)
+                traced.updates.append(Update(destination, value))
+        return traced
+
+
+def _meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def torch_dtype(element: Element) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, element.dtype.name)
+    return dtype

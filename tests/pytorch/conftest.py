@@ -1,0 +1,31 @@
+import logging
+
+import pytest
+import torch
+
+from boxlift.pytorch import backend
+
+# A checkout that is on the path, but not installed, has no entry point.
+if "boxlift" not in torch.compiler.list_backends():
+    torch._dynamo.register_backend(backend, name="boxlift")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["tma", "pointers"])
+def options(request, device):
+    return {"device": device, "use_tensor_descriptor": request.param}
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    # With pytest's handler attached, torch would write out every graph that it traces.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
+    torch.manual_seed(0)
+    # On a GPU each call is repeated on the emulator, which doubles Dynamo's graphs.
+    with torch._dynamo.config.patch(recompile_limit=32):
+        yield

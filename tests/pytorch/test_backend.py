@@ -1,0 +1,108 @@
+"""Options, devices, and what the backend tells the user."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from support.against_eager import check, compile_with_boxlift
+from support.against_eager import random_tensor as rand
+from torch._dynamo.exc import BackendCompilerFailed
+
+import boxlift
+from boxlift.pytorch import devices
+from boxlift.pytorch.options import Options
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"use_tensor_descriptors": True},
+            "no option 'use_tensor_descriptors'. Did you mean 'use_tensor_descriptor'",
+        ),
+        ({"emulate": None}, "'emulate' must be True or False, got None"),
+        ({"use_tensor_descriptor": "yes"}, "must be True, False or None, got 'yes'"),
+    ],
+)
+def test_bad_option(options, message):
+    with pytest.raises(BackendCompilerFailed, match=message) as raised:
+        compile_with_boxlift(torch.neg, **options)(rand(4))
+    assert isinstance(raised.value.inner_exception, boxlift.BoxliftError)
+
+
+def test_emulate_false_leaves_cpu_tensors_to_pytorch():
+    log = check(lambda x: x.t() + 1, rand(4, 4), emulate=False, fallbacks=["aten.add.Tensor"])
+    assert not log.launches
+    assert "emulate" in log.fallbacks[0].reason
+
+
+def test_emulator_is_announced_once(caplog):
+    devices._announce_emulator.cache_clear()
+    check(torch.neg, rand(4))
+    check(torch.abs, rand(4))
+    assert caplog.text.count("PTX emulator") == 1
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(name, capability, hip=None):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(torch.version, "hip", hip)
+
+    devices._accelerator_refusal.cache_clear()
+    yield install
+    devices._accelerator_refusal.cache_clear()
+
+
+def refusal():
+    return devices.refusal(torch.device("cuda:0"), Options(), graph_leaves_cpu=True)
+
+
+@pytest.mark.parametrize("kind", [("A100", (8, 0)), ("B200", (10, 0)), ("MI250X", (9, 0), "6.4")], ids=str)
+def test_other_gpu_warns_once(kind, card):
+    card(*kind)
+    with pytest.warns(UserWarning, match=f"sm_90.*{kind[0]}.*runs in PyTorch") as caught:
+        assert refusal() and refusal()
+    assert len(caught) == 1
+
+
+def test_hopper_is_accepted_silently(card):
+    card("H100", (9, 0))
+    with warnings.catch_warnings(action="error"):
+        assert refusal() is None
+
+
+@pytest.mark.gpu
+def test_launches_on_the_current_stream_without_synchronizing():
+    compiled = compile_with_boxlift(lambda x: x.t().contiguous())
+    x = torch.zeros(256, 256, device="cuda")
+    compiled(x)
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(1 << 30)
+        x.fill_(3)
+        out = compiled(x)
+        assert not stream.query()
+    stream.synchronize()
+    assert (out == 3).all()
+
+
+def test_example_runs_and_needs_no_import_for_the_backend():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/permuted_multiply.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Kernel pointwise") == 1
+    assert done.stdout.count(" TMA ") == 3
+
+
+def test_importing_boxlift_is_light():
+    code = "import sys, boxlift; print(*{'torch', 'xdsl', 'llvmlite'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

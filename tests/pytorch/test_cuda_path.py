@@ -1,0 +1,25 @@
+"""Generated kernels through the CUDA driver calls, against the stand-in for the driver library."""
+
+import torch
+from support.against_eager import check, only_launch
+from support.against_eager import random_tensor as rand
+from support.stand_in import on_stand_in
+
+from boxlift.runtime import CudaDriver
+
+
+@on_stand_in
+def test_kernel_launches_on_the_given_stream(cuda, monkeypatch):
+    stream = cuda.create_stream(0)
+    monkeypatch.setattr("boxlift.pytorch.region.driver_for", lambda *_: CudaDriver(0, lambda: stream))
+    # A forked child has none of its parent's OpenMP threads.
+    torch.set_num_threads(1)
+
+    def function(a, b, odd):
+        return torch.relu(a * b.permute(2, 0, 1) + odd[1:])
+
+    log = check(function, rand(40, 6, 32), rand(6, 32, 40), rand(33), use_tensor_descriptor=True)
+    assert only_launch(log).counters is None
+    assert [launch.stream for launch in cuda.launches] == [stream]
+    assert len(cuda.maps) == 3
+    assert not [call for call in cuda.calls if "Synchronize" in call or "Alloc" in call]
