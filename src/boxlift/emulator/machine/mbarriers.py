@@ -68,13 +68,15 @@ class MBarrier:
         self.test(strand, lanes)
 
     def test(self, strand: Strand, lanes: Array) -> None:
-        if self.pending or self.expected_bytes != self.arrived_bytes:
+        cohort, surplus = strand.cohort, self.arrived_bytes - self.expected_bytes
+        # A copy reports its bytes in pieces, so on the chip one that brings too many ends the phase on its
+        # way, and the rest counts toward the next. Only the checker holds that against the kernel.
+        if self.pending or surplus < 0 or (surplus and (cohort.checker or not self.expected_bytes)):
             return
-        cohort = strand.cohort
         if cohort.checker:
             cohort.checker.phases.complete(strand, self, lanes)
         self.phase += 1
-        self.pending, self.expected_bytes, self.arrived_bytes = self.expected, 0, 0
+        self.pending, self.expected_bytes, self.arrived_bytes = self.expected, 0, surplus
         cohort.epoch += 1
         cohort.timeouts = 0
 
