@@ -187,11 +187,18 @@ class CastOp(IRDLOperation):
             require(False, f"{types} are cast incompatible")
 
 
+class _Truncation(CastOp):
+    # A promise since LLVM 21, which may be ignored.
+    overflow = opt_prop_def(IntegerOverflowAttr, prop_name="overflowFlags")
+
+    assembly_format = "$input (`overflow` `` $overflowFlags^)? attr-dict `:` type($input) `to` type($result)"
+
+
 IndexCastOp = named(CastOp, "arith.index_cast")
 IndexCastUIOp = named(CastOp, "arith.index_castui")
 ExtSIOp = named(CastOp, "arith.extsi")
 ExtUIOp = named(CastOp, "arith.extui")
-TruncIOp = named(CastOp, "arith.trunci")
+TruncIOp = named(_Truncation, "arith.trunci")
 SIToFPOp = named(CastOp, "arith.sitofp")
 UIToFPOp = named(CastOp, "arith.uitofp")
 FPToSIOp = named(CastOp, "arith.fptosi")

@@ -69,6 +69,7 @@ class BracketedChoice(_Choice):
 
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> str:
+        parser.parse_optional_characters(f"#{cls.name}")  # An op's syntax may leave the name out.
         with parser.in_angle_brackets():
             return parser.parse_keyword_in(cls.CHOICES)
 

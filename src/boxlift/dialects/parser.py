@@ -29,10 +29,17 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 from xdsl.utils.mlir_lexer import StringLiteral
 
 from boxlift.dialects import nvgpu, versions
-from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, Place, UnsupportedProgram, place_of
+from boxlift.dialects.diagnostics import (
+    Diagnostic,
+    InvalidProgram,
+    Place,
+    ProgramError,
+    UnsupportedProgram,
+    place_of,
+)
 from boxlift.dialects.nvgpu.directives import DerivedOperand
 from boxlift.dialects.registry import OPS, new_context
-from boxlift.errors import BoxliftError
+from boxlift.errors import UnsupportedError
 
 MAX_NESTING = 64
 """Of regions, types, attributes and locations together."""
@@ -79,8 +86,10 @@ class MlirParser(Parser):
         """xDSL answers bad input with many kinds of exception. Each becomes an error at its place."""
         try:
             yield
-        except BoxliftError:
+        except ProgramError:
             raise
+        except UnsupportedError as error:
+            raise UnsupportedProgram(Diagnostic(self.place(position), str(error))) from None
         except ParseError as error:
             message = error.msg[:1].lower() + error.msg[1:] if error.msg[1:2].islower() else error.msg
             raise InvalidProgram(Diagnostic(self.place(error.span.start), message)) from None
@@ -161,7 +170,7 @@ class MlirParser(Parser):
 
     def _op_type(self, name: str, position: int, *, is_generic: bool) -> type[Operation]:
         for candidate in (name, f"builtin.{name}", f"func.{name}"):
-            if op_type := OPS.get(candidate) or versions.OTHER_OPS.get(candidate):
+            if op_type := versions.OTHER_OPS.get(candidate) or OPS.get(candidate):
                 return op_type
         if is_generic and self._allow_unregistered:
             return UnregisteredOp.with_name(name)

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import (
     UnrankedMemRefType,
     i64,
 )
-from xdsl.ir import Attribute, Block, Operation
+from xdsl.ir import Attribute, Block, Operation, ParametrizedAttribute
 from xdsl.printer import Printer
 
 _LLVM_CONTAINERS = (llvm.LLVMStructType, llvm.LLVMArrayType, llvm.LLVMFunctionType)
@@ -30,6 +30,7 @@ class MlirPrinter(Printer):
         super().__init__(stream, print_generic_format=generic)
         self._locations = locations
         self._inside_llvm_type = False
+        self._implies_type_names = False
 
     def print_op(self, op: Operation) -> None:
         if isinstance(op, ModuleOp) and not self.print_generic_format:
@@ -41,8 +42,9 @@ class MlirPrinter(Printer):
             # LLVM 19 would take the next op's results for the operands of a bare printf.
             generic = self.print_generic_format
             self.print_generic_format |= op.name == "gpu.printf" and not op.operands
+            self._implies_type_names = op.name.startswith("nvgpu.") and not generic
             super().print_op(op)
-            self.print_generic_format = generic
+            self.print_generic_format, self._implies_type_names = generic, False
         if self._locations is not None and not isinstance(op.location, UnknownLoc):
             alias = self._locations.setdefault(op.location, f"#loc{len(self._locations)}")
             self.print_string(f" loc({alias})")
@@ -64,6 +66,13 @@ class MlirPrinter(Printer):
             self.print_string(attribute.name.removeprefix("llvm.") if outer else f"!{attribute.name}")
             attribute.print_parameters(self)
             self._inside_llvm_type = outer
+        elif (
+            self._implies_type_names
+            and attribute.name.startswith("nvgpu.")
+            and isinstance(attribute, ParametrizedAttribute)
+            and attribute.parameters
+        ):
+            attribute.print_parameters(self)
         elif isinstance(attribute, DenseIntOrFPElementsAttr) and _hides_a_sign(attribute):
             self.print_string(f'dense<"0x{attribute.data.data.hex().upper()}"> : {show(attribute.type)}')
         else:

@@ -6,7 +6,20 @@ from xdsl.context import Context
 from xdsl.dialects import builtin, cf, func
 from xdsl.ir import Dialect, Operation
 
-from boxlift.dialects import arith, gpu, index, linalg, llvm, math, memref, nvgpu, nvvm, scf, vector
+from boxlift.dialects import (
+    arith,
+    gpu,
+    index,
+    later_ops,
+    linalg,
+    llvm,
+    math,
+    memref,
+    nvgpu,
+    nvvm,
+    scf,
+    vector,
+)
 from boxlift.errors import UnsupportedError
 
 _DIALECTS = (
@@ -31,6 +44,8 @@ def _context() -> Context:
     for dialect in _DIALECTS:
         ops = [op for op in dialect.operations if OPS[op.name] is op]
         context.load_dialect(Dialect(dialect.name, ops, list(dialect.attributes), dialect._interfaces))
+    for attribute in later_ops.ATTRIBUTES:
+        context.load_attr_or_type(attribute)
     return context
 
 

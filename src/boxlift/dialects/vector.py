@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import (
     BoolAttr,
     DenseArrayBase,
     IndexType,
+    IndexTypeConstr,
     IntegerAttr,
     MemRefType,
     StringAttr,
@@ -169,6 +170,32 @@ class SplatOp(IRDLOperation):
 
 
 @irdl_op_definition
+class FromElementsOp(IRDLOperation):
+    name = "vector.from_elements"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    elements = var_operand_def(T)
+    result = result_def(VectorType.constr(T))
+    traits = traits_def(Pure())
+
+    assembly_format = "$elements attr-dict `:` type($result)"
+
+    def verify_(self) -> None:
+        wanted = self.result.type.element_count()
+        require(len(self.elements) == wanted, f"needs {wanted} elements, but has {len(self.elements)}")
+
+
+@irdl_op_definition
+class StepOp(IRDLOperation):
+    name = "vector.step"
+
+    result = result_def(VectorType.constr(IndexTypeConstr))
+    traits = traits_def(Pure())
+
+    assembly_format = "attr-dict `:` type($result)"
+
+
+@irdl_op_definition
 class ShapeCastOp(IRDLOperation):
     name = "vector.shape_cast"
     T: ClassVar = VarConstraint("T", AnyAttr())
@@ -261,6 +288,8 @@ _OURS: list[type[Operation]] = [
     ShuffleOp,
     ExtractOp,
     SplatOp,
+    FromElementsOp,
+    StepOp,
     ShapeCastOp,
     ExtractElementOp,
     InsertElementOp,

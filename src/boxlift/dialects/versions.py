@@ -4,17 +4,24 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects import arith as xdsl_arith
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IndexType, IntegerAttr, MemRefType, i1, i32, i64
-from xdsl.dialects.llvm import LLVMPointerType
 from xdsl.ir import Operation, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, opt_operand_def
+from xdsl.irdl import IRDLOperation
 
-from boxlift.dialects import arith, memref
-from boxlift.dialects.definitions import PREDICATE, named
-from boxlift.dialects.nvvm.copies import PrefetchTensorMapOp
+from boxlift.dialects import arith, later_ops, memref
+from boxlift.dialects.definitions import named
 from boxlift.dialects.nvvm.mbarrier import mbarrier_op
 from boxlift.dialects.nvvm.threads import Bare
+from boxlift.dialects.printer import show
+from boxlift.errors import UnsupportedError
 
 _SEGMENTS = "operandSegmentSizes"
+# Attributes that came after LLVM 19, and the values with which an op still means what it did.
+_LATER_DEFAULTS = {
+    "mode": ("#nvvm.tma_load_mode<tile>", "#nvvm.tma_store_mode<tile>"),
+    "isCTAOnly": ("false",),
+    "fromProxy": ("#nvvm.proxy_kind<generic>",),
+    "toProxy": ("#nvvm.proxy_kind<tensormap>",),
+}
 _RENAMED_ATTRIBUTES = {
     "operand_segment_sizes": _SEGMENTS,
     "gpu.known_block_size": "known_block_size",
@@ -22,21 +29,11 @@ _RENAMED_ATTRIBUTES = {
 }
 
 
-@irdl_op_definition
-class _PrefetchOp(IRDLOperation):
-    name = "nvvm.prefetch"
-
-    descriptor = operand_def(LLVMPointerType)
-    predicate = opt_operand_def(i1)
-
-    assembly_format = f"`tensormap` `,` $descriptor {PREDICATE} attr-dict `:` type(operands)"
-
-
 OTHER_OPS: dict[str, type[Operation]] = {
     "arith.maxf": xdsl_arith.MaximumfOp,
     "arith.minf": xdsl_arith.MinimumfOp,
     "gpu.module_end": named(Bare, "gpu.module_end"),
-    "nvvm.prefetch": _PrefetchOp,
+    **{op.name: op for op in later_ops.OPS},
 }
 
 _Upgrade = Callable[[Operation], Sequence[Operation]]
@@ -47,6 +44,11 @@ def upgrade(op: Operation) -> tuple[Sequence[Operation], Sequence[SSAValue]]:
     """The ops that stand for `op`, and the values that stand for its results."""
     if isinstance(op, IRDLOperation):
         _sort_properties(op)
+    if isinstance(op, later_ops.LaterOp):
+        op.verify_()
+        replacement = op.replacement()
+        op.operands = ()
+        return replacement, replacement[-1].results
     if isinstance(op, memref.AssumeAlignmentOp):
         # Since LLVM 21 it returns its operand.
         new = _replaced(op, memref.AssumeAlignmentOp, keep_results=False)
@@ -62,6 +64,15 @@ def _sort_properties(op: IRDLOperation) -> None:
         every = {_RENAMED_ATTRIBUTES.get(k, k): v for k, v in (op.attributes | op.properties).items()}
         op.properties = {key: value for key, value in every.items() if key in definition.properties}
         op.attributes = {key: value for key, value in every.items() if key not in definition.properties}
+        for key, default in _LATER_DEFAULTS.items():
+            if (
+                key in op.attributes
+                and op.name.startswith("nvvm.")
+                and show(op.attributes.pop(key)) not in default
+            ):
+                raise UnsupportedError(f"'{op.name}' with this '{key}' is not supported")
+        if op.attributes.get("unsignedCmp") or op.attributes.get("roundingmode"):
+            raise UnsupportedError(f"'{op.name}' is supported only with its default comparison and rounding")
 
 
 def _upgrades(*names: str) -> Callable[[_Upgrade], _Upgrade]:
@@ -140,19 +151,12 @@ def _narrow_group(op: Operation) -> Sequence[Operation]:
     return [op]
 
 
-@_upgrades(*(f"nvvm.mbarrier.{name}" for name in ("init", "inval", "arrive", "arrive.nocomplete")))
-@_upgrades(*(f"nvvm.mbarrier.{name}" for name in ("arrive.expect_tx", "test.wait", "try_wait.parity")))
+@_upgrades(*(f"nvvm.mbarrier.{name}" for name in ("init", "inval", "arrive.nocomplete", "try_wait.parity")))
 def _shared_twin(op: Operation) -> Sequence[Operation]:
     """LLVM 22 lets the pointer's type say what `.shared` said."""
     if not op.operands:
         return [op]
     return [_replaced(op, mbarrier_op(op.name.removeprefix("nvvm.mbarrier."), op.operands[0].type))]
-
-
-@_upgrades("nvvm.prefetch")
-def _prefetch(op: Operation) -> Sequence[Operation]:
-    op.attributes.pop("tensormap", None)
-    return [_replaced(op, PrefetchTensorMapOp)]
 
 
 @_upgrades("nvvm.cp.async.bulk.tensor.global.shared.cta")
@@ -176,6 +180,12 @@ def _launch_with_clusters(op: Operation) -> Sequence[Operation]:
         _set_segments(op, [*sizes[:7], 0, 0, 0, sizes[7]])
     elif op.name == "gpu.launch_func" and len(sizes) in (9, 10):
         _set_segments(op, [*sizes[:7], 0, 0, 0, *sizes[7:], 0][:13])
+    return [op]
+
+
+@_upgrades("arith.trunci")
+def _without_promise(op: Operation) -> Sequence[Operation]:
+    op.properties.pop("overflowFlags", None)
     return [op]
 
 

@@ -1,6 +1,6 @@
 """The `nvvm` ops with which threads find their place, exchange values, and order their accesses."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import I32, IntegerAttr, IntegerType, UnitAttr, f32, i1, i32
 from xdsl.dialects.llvm import LLVMStructType
@@ -17,6 +17,8 @@ from xdsl.irdl import (
     result_def,
     traits_def,
 )
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from boxlift.dialects.definitions import IN_DICTIONARY, SEGMENTS, BareChoice, BracketedChoice, named, require
@@ -41,7 +43,19 @@ class _SpecialRegister(IRDLOperation):
     result = result_def(i32)
     traits = traits_def(Pure())
 
-    assembly_format = "attr-dict `:` type($result)"
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        if parser.parse_optional_keyword("range"):  # A hint since LLVM 20.
+            parser.parse_comma_separated_list(
+                parser.Delimiter.ANGLE, lambda: parser.parse_optional_type() or parser.parse_integer()
+            )
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        return cls.create(result_types=[parser.parse_type()], attributes=attributes)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_op_attributes(self.attributes, reserved_attr_names=["range"])
+        printer.print_string(" : i32")
 
 
 class Bare(IRDLOperation):

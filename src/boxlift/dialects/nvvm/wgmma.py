@@ -8,8 +8,6 @@ from xdsl.dialects.llvm import LLVMPointerType, LLVMStructType
 from xdsl.ir import Attribute, Operation, ParametrizedAttribute
 from xdsl.irdl import (
     IRDLOperation,
-    VarConstraint,
-    base,
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
@@ -74,6 +72,7 @@ class ShapeAttr(ParametrizedAttribute):
     @classmethod
     def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
         sizes: list[Attribute] = []
+        parser.parse_optional_characters(f"#{cls.name}")
         with parser.in_angle_brackets():
             for key in "mnk":
                 if sizes:
@@ -120,9 +119,8 @@ class OverflowAttr(BracketedChoice):
 @irdl_op_definition
 class WgmmaMmaAsyncOp(IRDLOperation):
     name = "nvvm.wgmma.mma_async"
-    T: ClassVar = VarConstraint("T", base(LLVMStructType))
 
-    accumulator = operand_def(T)
+    accumulator = operand_def(LLVMStructType)
     a = operand_def(i64)
     b = operand_def(i64)
     shape = prop_def(ShapeAttr)
@@ -135,7 +133,7 @@ class WgmmaMmaAsyncOp(IRDLOperation):
     layout_a = prop_def(LayoutAttr, prop_name="layoutA")
     layout_b = prop_def(LayoutAttr, prop_name="layoutB")
     satfinite = opt_prop_def(OverflowAttr)
-    result = result_def(T)
+    result = result_def(LLVMStructType)
 
     assembly_format = (
         "$a `,` $b `,` $accumulator `,` $shape `,` `D` `[` $typeD `,` $scaleD (`,` $satfinite^)? `]` `,` "
@@ -146,6 +144,14 @@ class WgmmaMmaAsyncOp(IRDLOperation):
     def verify_(self) -> None:
         a, b, d = self.type_a.data, self.type_b.data, self.type_d.data
         m, n, k = self.shape.m.data, self.shape.n.data, self.shape.k.data
+        fields = self.result.type.types.data
+        require(
+            self.accumulator.type == self.result.type, "input struct and result struct must be the same type"
+        )
+        for field in fields:
+            require(
+                field == fields[0], f"all elements in struct must be same type but there is '{show(field)}'"
+            )
         require(wgmma_allows(d, a, b), f"{d} += {a} * {b}, it is not supported.")
         require(m == WGMMA_M, f"shape 'm' must be {WGMMA_M}, but is {m}")
         require(k == _INPUTS[a][0], f"shape 'k' must be {_INPUTS[a][0]} for input type {a}")
@@ -155,18 +161,16 @@ class WgmmaMmaAsyncOp(IRDLOperation):
             f"given layouts layout_a = {self.layout_a.data} and layout_b = {self.layout_b.data} for input "
             f"types {a} and {b} requires transpose. However, this is only supported for: f16 and bf16",
         )
-        wanted, found = fragment_type(n, d), self.result.type
-        assert isinstance(found, LLVMStructType)
+        wanted = fragment_type(n, d).types.data
         require(
-            len(found.types) == len(wanted.types),
-            f"results {len(wanted.types)}, however output struct has {len(found.types)} elements",
+            len(fields) == len(wanted),
+            f"results {len(wanted)}, however output struct has {len(fields)} elements",
         )
         require(
-            found.types == wanted.types,
-            f"all elements in struct must be same type, {show(wanted.types.data[0])}",
+            d == "s32" or self.satfinite != OverflowAttr("satfinite"),
+            f"`satfinite` can be only used with s32 accumulator, however the current accumulator is {d}",
         )
-        saturates = self.satfinite is not None and self.satfinite.data == "satfinite"
-        require(d == "s32" or not saturates, "`satfinite` can be only used with s32 accumulator")
+        require(fields[0] in (wanted[0], i32, f32), f"needs registers of type {show(wanted[0])}")
 
 
 @irdl_op_definition

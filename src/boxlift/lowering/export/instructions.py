@@ -209,7 +209,7 @@ def _wgmma_wait(function: Function, op: wgmma.WgmmaWaitGroupOp) -> None:
 def _wgmma(function: Function, op: wgmma.WgmmaMmaAsyncOp) -> Value:
     assert isinstance(op.accumulator.type, llvm.LLVMStructType)
     fields = [llvm_type(each) for each in op.accumulator.type.types]
-    count, register = len(fields), "float" if fields[0] == "float" else "i32"
+    count, register = len(fields), "float" if op.type_d.data == "f32" else "i32"
     accumulator = function.value(op.accumulator)
     inputs = [
         function.convert("bitcast", function.extract(accumulator, field, position), register)

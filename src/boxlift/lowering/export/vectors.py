@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import cast
 
 import numpy as np
 from xdsl.dialects import vector as xdsl_vector
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, VectorType
-from xdsl.ir import Attribute, Operation
+from xdsl.dialects.builtin import DYNAMIC_INDEX, AffineMapAttr, IntegerAttr, MemRefType, VectorType
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from boxlift.dialects import vector
-from boxlift.dialects.definitions import shape_of
+from boxlift.dialects.definitions import element_of, shape_of
 from boxlift.dialects.diagnostics import invalid
 from boxlift.errors import UnsupportedError
 from boxlift.lowering.export.arithmetic import combine, flags_of, require_arithmetic_floats
@@ -104,46 +105,94 @@ def _store(function: Function, op: Operation) -> None:
         function.do(f"store {function.convert('zext', row, stored)}, {address}")
 
 
-def _masked(function: Function, mask: Value, whole: Value, lane_if_set: Callable[[int], Value]) -> Value:
-    for lane in range(lanes(mask.type)):
-        taken, skipped = function.branch(function.lane(mask, lane))
-        join = function.new_block([whole.type])
-        function.block = taken
-        changed = function.with_lane(whole, lane_if_set(lane), lane)
-        function.jump(join, [changed])
-        function.block = skipped
-        function.jump(join, [whole])
-        function.block, whole = join, join.arguments[0]
-    return whole
+def _each_lane(
+    function: Function,
+    op: xdsl_vector.MaskedLoadOp
+    | xdsl_vector.MaskedStoreOp
+    | xdsl_vector.TransferReadOp
+    | xdsl_vector.TransferWriteOp,
+    base: SSAValue,
+    value_type: Attribute,
+    visit: Callable[[Buffer, list[Integer], Integer], object],
+) -> None:
+    """Visits the memref's index and the vector's lane wherever the mask, and a transfer's bounds, allow."""
+    if not isinstance(base.type, MemRefType) or base.type.element_type != element_of(value_type):
+        raise UnsupportedError("it is supported only on a memref of the vector's element type")
+    buffer, origin, shape = function.buffer(base), function.integers(op.indices), _shape(value_type)
+    rank, is_transfer = len(origin), "permutation_map" in op.properties
+    if rank != len(buffer.sizes):
+        raise invalid(op, f"needs {len(buffer.sizes)} indices")
+    # The memref's axis along each of the vector's. None broadcasts.
+    axes: list[int | None] = list(range(rank - len(shape), rank))
+    if isinstance(permutation := op.properties.get("permutation_map"), AffineMapAttr):
+        if op.mask is not None and not permutation.data.is_minor_identity():
+            raise UnsupportedError("a mask on a permuted transfer is not supported")
+        axes = [getattr(result, "position", None) for result in permutation.data.results]
+
+    def visit_if_allowed(counters: list[Value]) -> None:
+        position, lane = list(origin), cast(Integer, 0)
+        allowed = Value("i1", "true")
+        for counter, size, axis in zip(counters, shape, axes, strict=True):
+            lane = function.add(function.multiply(lane, size), counter)
+            if axis is not None:
+                position[axis] = function.add(position[axis], counter)
+                if is_transfer:
+                    inside = function.compare("icmp slt", i64(position[axis]), i64(buffer.sizes[axis]))
+                    allowed = function.binary("and", allowed, inside)
+        if op.mask is not None:
+            allowed = function.binary("and", allowed, function.lane(function.value(op.mask), lane))
+        with function.only_if(allowed):
+            function.unit.check_access(function, buffer, position)
+            visit(buffer, position, lane)
+
+    function.for_each(shape, visit_if_allowed)
 
 
-def _lane_indices(function: Function, buffer: Buffer, indices: Sequence[Integer], lane: int) -> list[Integer]:
-    position = [*indices[:-1], *(function.add(last, lane) for last in indices[-1:])]
-    function.unit.check_access(function, buffer, position)
-    return position
+@rule("vector.maskedload", "vector.transfer_read")
+def _guarded_load(function: Function, op: xdsl_vector.MaskedLoadOp | xdsl_vector.TransferReadOp) -> Value:
+    result = function.result_of(op)
+    if isinstance(op, xdsl_vector.MaskedLoadOp):
+        fallback = function.value(op.pass_thru)
+    else:
+        fallback = _splat(function, function.value(op.padding), lanes(result))
+    slot = function.stack_slot(result)
+    function.do(f"store {fallback}, {slot}, align 16")
+
+    def take(buffer: Buffer, position: list[Integer], lane: Integer) -> None:
+        so_far = function.emit(result, f"load {result}, {slot}, align 16")
+        function.do(
+            f"store {function.with_lane(so_far, load(function, buffer, position), lane)}, {slot}, align 16"
+        )
+
+    _each_lane(function, op, op.operands[0], op.result.type, take)
+    return function.emit(result, f"load {result}, {slot}, align 16")
 
 
-@rule("vector.maskedload")
-def _masked_load(function: Function, op: xdsl_vector.MaskedLoadOp) -> Value:
-    buffer, indices = function.buffer(op.base), function.integers(op.indices)
-    mask, fallback = function.value(op.mask), function.value(op.pass_thru)
-    return _masked(
-        function,
-        mask,
-        fallback,
-        lambda lane: load(function, buffer, _lane_indices(function, buffer, indices, lane)),
+@rule("vector.maskedstore", "vector.transfer_write")
+def _guarded_store(function: Function, op: xdsl_vector.MaskedStoreOp | xdsl_vector.TransferWriteOp) -> None:
+    source, base = (
+        (op.value_to_store, op.base) if isinstance(op, xdsl_vector.MaskedStoreOp) else op.operands[:2]
     )
+    value = function.value(source)
+
+    def put(buffer: Buffer, position: list[Integer], lane: Integer) -> None:
+        store(function, function.lane(value, lane), buffer, position)
+
+    _each_lane(function, op, base, source.type, put)
 
 
-@rule("vector.maskedstore")
-def _masked_store(function: Function, op: xdsl_vector.MaskedStoreOp) -> None:
-    buffer, indices = function.buffer(op.base), function.integers(op.indices)
-    mask, value = function.value(op.mask), function.value(op.value_to_store)
-    for lane in range(lanes(mask.type)):
-        with function.only_if(function.lane(mask, lane)):
-            store(
-                function, function.lane(value, lane), buffer, _lane_indices(function, buffer, indices, lane)
-            )
+@rule(vector.FromElementsOp)
+def _from_elements(function: Function, op: Operation) -> Value:
+    result = Value(function.result_of(op), "poison")
+    for lane, element in enumerate(function.values(op.operands)):
+        result = function.with_lane(result, element, lane)
+    return result
+
+
+@rule(vector.StepOp)
+def _step(function: Function, op: Operation) -> Value:
+    result = function.result_of(op)
+    return Value(result, f"<{listed([i64(lane) for lane in range(lanes(result))])}>")
 
 
 @rule("vector.create_mask")
