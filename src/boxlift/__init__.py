@@ -1,5 +1,6 @@
 """A compiler for Hopper's tile copies (TMA) and mbarriers, and an emulator for the PTX it emits."""
 
+from boxlift import triton
 from boxlift.emulator import emulate
 from boxlift.errors import BoxliftError, InternalError, KernelFault, TensorMapError, UnsupportedError
 from boxlift.hopper.tensor_map import TensorMap
@@ -14,4 +15,5 @@ __all__ = [
     "UnsupportedError",
     "emulate",
     "record",
+    "triton",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from boxlift.cli import compile, opt, run
+from boxlift.cli import compile, emulate, opt, run
 from boxlift.cli.reporting import report
 
 __all__ = ["main"]
@@ -18,6 +18,7 @@ _app = typer.Typer(
 )
 _app.command("run")(run.run_command)
 _app.command("compile")(compile.compile_command)
+_app.command("emulate")(emulate.emulate_command)
 _app.command(
     "opt", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
 )(opt.opt_command)

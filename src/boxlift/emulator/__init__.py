@@ -1,9 +1,22 @@
 """Parses and runs PTX on the CPU; counts; checks. It sees PTX text and parameter bytes, never our IR."""
 
-from boxlift.emulator.api import Result, emulate
+from boxlift.emulator.api import MapArgument, Result, emulate
 from boxlift.emulator.counters import Counters
-from boxlift.emulator.launching import launch
-from boxlift.emulator.map_format import encode_map
+from boxlift.emulator.launching import DEFAULT_BUDGET, launch
+from boxlift.emulator.map_format import DEVICE_TYPES, encode_map
 from boxlift.emulator.module import Module, load_module
+from boxlift.emulator.ptx.parser import MAX_PTX_CHARACTERS
 
-__all__ = ["Counters", "Module", "Result", "emulate", "encode_map", "launch", "load_module"]
+__all__ = [
+    "DEFAULT_BUDGET",
+    "DEVICE_TYPES",
+    "MAX_PTX_CHARACTERS",
+    "Counters",
+    "MapArgument",
+    "Module",
+    "Result",
+    "emulate",
+    "encode_map",
+    "launch",
+    "load_module",
+]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,16 @@ from boxlift.emulator.module import load_module
 from boxlift.errors import InputError
 from boxlift.hopper.arrays import ArrayView, describe, is_array
 from boxlift.hopper.tensor_map import TensorMap, contents
+from boxlift.hopper.tiled_map import TiledMap
 
 _POINTER_BYTES = 8
+
+
+class MapArgument(NamedTuple):
+    """A tensor map given by the driver's own arguments, with the array that it lies in."""
+
+    tiled: TiledMap
+    array: Any
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ def emulate(
     entry: str | None = None,
     check: bool = True,
     budget: int = DEFAULT_BUDGET,
+    reachable: Sequence[Any] = (),
 ) -> Result:
     """Runs a kernel for sm_90a on the CPU, in place on the memory of its arguments.
 
@@ -41,11 +50,12 @@ def emulate(
     in the allocation that it is a view of), a NumPy scalar, or None (a null pointer).
 
     Raises `KernelFault` for a fault in the kernel; with `check=False`, only for one that would stop a GPU.
-    A CTA that is still running after `budget` steps is reported as an endless loop.
+    A CTA that is still running after `budget` steps is reported as an endless loop. `reachable` lists
+    further arrays that the kernel may touch, through addresses that it finds in memory.
     """
     if not isinstance(args, Sequence) or isinstance(args, str):
         raise InputError(f"args must be a list with one item for each .param, got {type(args).__name__}")
-    encoded = [_encode(index, argument) for index, argument in enumerate(args)]
+    encoded = [_encode(index, argument) for index, argument in enumerate([*args, *reachable])]
     views = [view for _, view in encoded if view]
     writable = {view.allocation for view in views if view.writable}
     counters = launch(
@@ -55,7 +65,7 @@ def emulate(
         block=block,
         cluster=cluster,
         shared=shared,
-        parameters=[value for value, _ in encoded],
+        parameters=[value for value, _ in encoded[: len(args)]],
         allocations=[view.allocation for view in views],
         read_only=[view.allocation for view in views if view.allocation not in writable],
         check=check,
@@ -69,7 +79,9 @@ def _encode(index: int, argument: Any) -> tuple[bytes, ArrayView | None]:
         return bytes(_POINTER_BYTES), None
     if isinstance(argument, np.generic):
         return argument.tobytes(), None
-    tiled, array = contents(argument) if isinstance(argument, TensorMap) else (None, argument)
+    if isinstance(argument, TensorMap):
+        argument = MapArgument(*contents(argument))
+    tiled, array = argument if isinstance(argument, MapArgument) else (None, argument)
     if not is_array(array):
         raise InputError(
             f"argument {index} is of type {type(argument).__name__}; pass an array, a TensorMap, None, "

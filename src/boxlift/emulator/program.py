@@ -109,8 +109,6 @@ class Traits:
     shared_granule_bytes: int = 16
     """The narrowest access that may reach shared memory."""
     uses_mbarriers: bool = False
-    orders_global_memory: bool = False
-    """Whether anything could order two CTAs, or a CTA and its copies."""
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ import numpy as np
 
 from boxlift.emulator import report
 from boxlift.emulator.check.clocks import Clocks, Kind
+from boxlift.emulator.check.global_log import Access
 from boxlift.emulator.check.phases import Phases
 from boxlift.emulator.check.shared import SharedShadow
 from boxlift.emulator.check.unwritten import Encountered
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from boxlift.emulator.machine.strand import Strand
 
 _BYTE = np.dtype(np.uint8)
+_MAX_FLAGS = 16
 _GROUPS_KEPT = 64
 _MBARRIERS_PER_CTA = 256
 
@@ -75,6 +77,10 @@ class Checker:
         self.phases = Phases()
         self.groups: dict[str, Groups] = {}
         self.init_fences = np.zeros(geometry.lanes, np.int32)
+        self.memory_fences = np.zeros(geometry.lanes, np.int32)
+        """When each lane last ran a fence."""
+        self.flags: dict[int, Array] = {}
+        """By address: the clock that was last released there."""
         self.wgmma_fenced = np.zeros(geometry.lanes, bool)
         self.visits = np.zeros((geometry.ctas, len(self.clocks.own)), np.int32)
         """For each CTA: the accesses by copies and by other CTAs that it has to outlive."""
@@ -97,6 +103,7 @@ class Checker:
         )
         part.events, part.origins = self.events.copy(), self.origins.copy()
         part.init_fences, part.wgmma_fenced = self.init_fences.copy(), self.wgmma_fenced.copy()
+        part.memory_fences, part.flags = self.memory_fences.copy(), self.flags.copy()
         part.visits, part.exits = self.visits.copy(), self.exits.copy()
         part.map_fences = [(addresses[rows], lanes, time) for addresses, lanes, time in self.map_fences]
         return part
@@ -119,6 +126,11 @@ class Checker:
 
     def column(self, kind: Kind, lanes: Array) -> Array:
         return kind * self.geometry.lanes + lanes
+
+    def warpgroup_column(self, lanes: Array) -> Any:
+        geometry = self.geometry
+        firsts = lanes - geometry.thread[lanes] % WARPGROUP_THREADS
+        return self.first_warpgroup_column + firsts // WARPGROUP_THREADS
 
     def groups_of(self, name: str) -> Groups:
         if name not in self.groups:
@@ -152,6 +164,32 @@ class Checker:
 
     def fence(self, lanes: Array, source: Kind, target: Kind) -> None:
         self.clocks = self.clocks.fenced(lanes, source, target, self.now)
+
+    def signal(self, strand: Strand, addresses: Array, access: Access) -> None:
+        """A strong access to a few addresses may be a flag or a lock between the threads of this cluster.
+
+        Any such read is taken to acquire. A write releases if it says so, or what a fence has come after.
+        """
+        lanes = strand.lanes
+        if self.imagining or not lanes.uniform or len(flags := np.unique(addresses[0])) > _MAX_FLAGS:
+            return
+        for flag in flags.tolist():
+            group = lanes.threads[addresses[0] == flag]
+            posted = self.flags.get(flag) if access.reads else None
+            if posted is not None:
+                self.acquire(group, posted)
+            if not access.writes:
+                continue
+            self.flags.pop(flag, None)
+            if access.releases or self.memory_fences[group].any():
+                clock = self.release(group)
+                if not access.releases:
+                    clock[group] = self.memory_fences[group]
+                posted = clock if posted is None else np.maximum(clock, posted)
+            if posted is not None:
+                self.flags[flag] = posted
+        if len(self.flags) > _MAX_FLAGS**2:
+            self.flags = dict(list(self.flags.items())[_MAX_FLAGS:])
 
     # Lifetimes
 

@@ -51,6 +51,9 @@ def _runs(entry: Entry, geometry: Geometry) -> tuple[Array, Array, Array]:
     offsets, parties = footprint.offsets, geometry.rank[footprint.lanes]
     if footprint.rows is not None:
         parties = parties + entry.clusters[footprint.rows] * geometry.ctas
+    else:
+        order = np.lexsort((offsets, parties))
+        offsets, parties = offsets[order], parties[order]
     steps = np.diff(offsets)
     breaks = np.flatnonzero(((steps != footprint.width) & (steps != 0)) | (np.diff(parties) != 0))
     firsts, lasts = np.concatenate([[0], breaks + 1]), np.append(breaks, len(offsets) - 1)

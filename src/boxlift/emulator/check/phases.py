@@ -73,9 +73,16 @@ class Phases:
         """The agent that stands for the copies that complete on the barrier."""
         return self._histories[barrier.index].column
 
+    def is_abandoned(self, strand: Strand, barrier: MBarrier, lanes: Array) -> bool:
+        """Triton initializes barriers that it never uses, and after a CTA barrier reuses their bytes."""
+        clocks, history = _checker(strand).clocks, self._histories[barrier.index]
+        seen = clocks.rows[clocks.view[lanes], Kind.INIT * clocks.lanes + history.init_lane]
+        return not history.uses.any() and bool((seen >= history.init_time).all())
+
     def init(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
         checker = _checker(strand)
-        if live := strand.cohort.mbarriers.get(barrier.index):
+        live = strand.cohort.mbarriers.get(barrier.index)
+        if live and not self.is_abandoned(strand, live, lanes):
             fix = "initialize it from one thread only, and run mbarrier.inval before initializing it again"
             raise live.misuse(strand, lanes, "is initialized while it is live", fix, live.origin)
         former = self._histories.get(barrier.index)

@@ -14,6 +14,7 @@ import numpy as np
 from boxlift.emulator.check.clocks import Kind
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.ptx.types import Array, unpacked
+from boxlift.emulator.report import Mention
 from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.fragments import WARPGROUP_THREADS
 from boxlift.hopper.limits import MBARRIER_BYTES, WARP_THREADS
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
     from boxlift.emulator.machine.grid import Grid
     from boxlift.emulator.machine.strand import Strand
 
-_TIME_SHIFT = 21
+_TIME_SHIFT = 22
+_COLLECTIVE = 1 << 21
+"""Marks ldmatrix and stmatrix, which a warp runs as one, in order with its other accesses."""
 _STRONG = 1 << 20
 """Marks atomic and volatile accesses, which do not race with each other."""
 _AGENT_MASK = _STRONG - 1
@@ -75,16 +78,27 @@ class SharedShadow:
 
     # The kinds of access
 
-    def load(self, strand: Strand, units: Array, width: int, *, strong: bool) -> None:
-        touch = self._by_threads(strand, units, width, Kind.THREAD, writes=False, strong=strong)
+    def load(self, strand: Strand, units: Array, width: int, *, strong: bool, collective: bool) -> None:
+        touch = self._by_threads(
+            strand, units, width, Kind.THREAD, _STRONG * strong | _COLLECTIVE * collective
+        )
         self._after_write(strand, touch)
         self._note_readers(touch, self._slots_of(touch))
 
     def store(
-        self, strand: Strand, units: Array, values: Array, *, strong: bool = False, kind: Kind = Kind.THREAD
+        self,
+        strand: Strand,
+        units: Array,
+        values: Array,
+        *,
+        strong: bool = False,
+        collective: bool = False,
+        kind: Kind = Kind.THREAD,
     ) -> None:
         """Must be called before the values are in memory."""
-        touch = self._by_threads(strand, units, values.itemsize, kind, writes=True, strong=strong)
+        touch = self._by_threads(
+            strand, units, values.itemsize, kind, _STRONG * strong | _COLLECTIVE * collective
+        )._replace(writes=True)
         parts = unpacked(values, _BYTE).reshape(len(values), -1, self._granule)
         earlier = self._writes[touch.granules]
         twins = self._unordered(strand, touch, earlier) & (earlier & _AGENT_MASK < 2 * self._geometry.lanes)
@@ -100,7 +114,9 @@ class SharedShadow:
 
     def update(self, strand: Strand, units: Array, width: int, *, replaces: bool) -> None:
         """An atomic operation. What it makes of unwritten bytes is as unknown as they are."""
-        self._write(strand, self._by_threads(strand, units, width, Kind.THREAD, writes=True, strong=True))
+        self._write(
+            strand, self._by_threads(strand, units, width, Kind.THREAD, _STRONG)._replace(writes=True)
+        )
         if replaces:
             self.unwritten.reshape(-1, width)[units] = 0
 
@@ -119,10 +135,21 @@ class SharedShadow:
         self.unwritten[index : index + MBARRIER_BYTES] = 0xFF
 
     def copy_in(
-        self, strand: Strand, units: Array, width: int, lane: Array, agent: int, *, strong: bool = False
+        self,
+        strand: Strand,
+        units: Array,
+        width: int,
+        lane: Array,
+        agent: int,
+        *,
+        strong: bool = False,
+        proxied: bool = True,
     ) -> None:
         self._write(
-            strand, self._by_agent(strand, units, width, lane, agent)._replace(writes=True, strong=strong)
+            strand,
+            self._by_agent(strand, units, width, lane, agent)._replace(
+                writes=True, asynchronous=proxied, strong=strong
+            ),
         )
         if not strong:
             self.unwritten.reshape(-1, width)[units] = 0
@@ -147,9 +174,7 @@ class SharedShadow:
         count = width // self._granule
         return units if count == 1 else (units[:, None] * count + np.arange(count)).ravel()
 
-    def _by_threads(
-        self, strand: Strand, units: Array, width: int, kind: Kind, *, writes: bool, strong: bool
-    ) -> Touch:
+    def _by_threads(self, strand: Strand, units: Array, width: int, kind: Kind, marks: int) -> Touch:
         checker, lanes = _checker(strand), strand.lanes.threads
         now, granules = checker.tick(strand), self._granules(units, width)
         lanes = lanes.repeat(len(granules) // len(lanes))
@@ -159,26 +184,26 @@ class SharedShadow:
                 checker.visit(
                     strand, ranks[remote], lanes[remote], checker.column(Kind.PROGRESS, lanes[remote])
                 )
-        stamps = checker.column(kind, lanes) + (now << _TIME_SHIFT | _STRONG * strong)
-        return self._outside_barriers(strand, Touch(granules, lanes, stamps, writes, False, strong))
+        stamps = checker.column(kind, lanes) + (now << _TIME_SHIFT | marks)
+        return Touch(granules, lanes, stamps, False, False, bool(marks & _STRONG))
 
     def _by_agent(self, strand: Strand, units: Array, width: int, lane: Array, agent: int) -> Touch:
         checker, granules = _checker(strand), self._granules(units.ravel(), width)
-        checker.visit(strand, granules[:1] // self._cta_granules, lane, agent)
+        checker.visit(strand, np.full(len(lane), granules[0] // self._cta_granules), lane, agent)
         stamps = np.full(len(granules), checker.now << _TIME_SHIFT | agent)
-        return self._outside_barriers(
-            strand, Touch(granules, lane.repeat(len(granules)), stamps, False, True)
-        )
+        return Touch(granules, lane.repeat(len(granules) // len(lane)), stamps, False, True)
 
-    def _outside_barriers(self, strand: Strand, touch: Touch) -> Touch:
-        if (hits := self._barriers[touch.granules]).any():
+    def _require_data(self, strand: Strand, touch: Touch) -> None:
+        """The access must stay clear of live mbarriers."""
+        barriers = strand.cohort.mbarriers
+        while (hits := self._barriers[touch.granules]).any():
             index = int(touch.granules[hits][0]) * self._granule
-            barrier = strand.cohort.mbarriers[index - index % MBARRIER_BYTES]
-            fix = "keep data clear of it, or run mbarrier.inval before its bytes are reused"
-            raise barrier.misuse(
-                strand, touch.lanes[hits], "is live, but is accessed as data", fix, barrier.origin
-            )
-        return touch
+            barrier, lanes = barriers[index - index % MBARRIER_BYTES], touch.lanes[hits]
+            if not touch.writes or not _checker(strand).phases.is_abandoned(strand, barrier, lanes):
+                fix = "keep data clear of it, or run mbarrier.inval before its bytes are reused"
+                raise barrier.misuse(strand, lanes, "is live, but is accessed as data", fix, barrier.origin)
+            self.claim(strand, barrier.index, lanes, live=False)
+            barriers.end(barrier, Mention(strand.op.site, "overwrites it"))
 
     def _slots_of(self, touch: Touch) -> Array:
         geometry = self._geometry
@@ -196,9 +221,13 @@ class SharedShadow:
             # The fence that compilers omit between cp.async and wgmma is not asked for.
             agents = np.where(agents < size, agents + Kind.PROXIED_THREAD * size, agents)
         unordered: Array = ~_checker(strand).clocks.knows(touch.lanes, agents, earlier >> _TIME_SHIFT)
+        if not touch.asynchronous and unordered.any() and touch.stamps[0] & _AGENT_MASK < 2 * size:
+            collective = (earlier | touch.stamps[0]) & _COLLECTIVE != 0
+            unordered &= ~(collective & (agents // WARP_THREADS == touch.lanes // WARP_THREADS))
         return unordered & (earlier & _STRONG == 0) if touch.strong else unordered
 
     def _after_write(self, strand: Strand, touch: Touch) -> None:
+        self._require_data(strand, touch)
         earlier = self._writes[touch.granules]
         wrong = self._unordered(strand, touch, earlier)
         if not wrong.any():

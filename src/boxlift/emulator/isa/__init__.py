@@ -1,6 +1,7 @@
 """The instruction set. Each module registers the rules that decode one family of instructions."""
 
 from boxlift.emulator.isa import (  # noqa: F401
+    atomic,
     barrier,
     bits,
     bulk,
@@ -9,11 +10,14 @@ from boxlift.emulator.isa import (  # noqa: F401
     convert,
     floating,
     integer,
+    matrix,
     mbarrier,
     memory,
     move,
+    thread_copies,
     tiles,
     warp,
+    wgmma,
 )
 from boxlift.emulator.isa.registry import find_rule
 

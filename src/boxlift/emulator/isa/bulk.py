@@ -66,6 +66,11 @@ def receivers(strand: Strand, start: int, barrier: int, mask: int | None) -> lis
     return [((each - rank) * stride, each * stride + barrier % stride) for each in ranks]
 
 
+def _as_slice(units: Array) -> slice | Array:
+    """The units are in ascending order, and mostly without gaps."""
+    return slice(units[0], units[-1] + 1) if units[-1] - units[0] < len(units) else units
+
+
 def land(
     strand: Strand,
     units: Array,
@@ -88,7 +93,7 @@ def land(
             # Any one receiver's wait proves that a multicast has read its source, so it is not logged.
             elif source and len(targets) == 1 and not position:
                 cohort.grid.log.record(strand, source, Access(reads=True, asynchronous=True), agent=agent)
-        cohort.shared.view(values.dtype)[:, places] = values
+        cohort.shared.view(values.dtype)[:, _as_slice(places)] = values
         deliver(strand, barrier, lane, values.shape[1] * values.itemsize)
 
 
@@ -107,7 +112,8 @@ def take_off(strand: Strand, units: Array, needed: Array | None = None) -> Array
             problem = f"a copy to global memory reads {where}, which holds no defined value"
             fix = "write the whole source first, from defined values"
             raise strand.fault(FaultKind.UNINITIALIZED, problem, fix, by=cohort.name(lane, row))
-    return cohort.shared.view(UNIT).take(units, axis=1)
+    values: Array = cohort.shared.view(UNIT)[:, _as_slice(units)].copy()
+    return values
 
 
 def put_down(

@@ -17,6 +17,7 @@ from boxlift.emulator.machine.strand import Strand
 from boxlift.emulator.program import Effect, Gate, Reader
 from boxlift.emulator.ptx.syntax import Operand
 from boxlift.emulator.ptx.types import B64, PRED, S64, U32, Array
+from boxlift.emulator.report import Mention
 from boxlift.errors import FaultKind
 from boxlift.hopper.limits import MAX_MBARRIER_COUNT, MBARRIER_BYTES
 
@@ -96,7 +97,7 @@ def _invalidate(d: Decoder) -> None:
         if cohort.checker:
             for barrier, lanes, _ in _each(strand, locate):
                 cohort.checker.phases.invalidate(strand, barrier, lanes)
-                del cohort.mbarriers[barrier.index]
+                cohort.mbarriers.end(barrier, Mention(strand.op.site, "invalidates it"))
 
     d.emit(run)
 

@@ -120,9 +120,9 @@ def _fence(d: Decoder) -> None:
 
     def run(strand: Strand) -> None:
         cohort = strand.cohort
-        if cohort.checker and cohort.grid.log and (beyond_cta or cohort.geometry.ctas == 1):
+        if cohort.checker and cohort.grid.log:
             lanes = strand.lanes.together()
-            time = cohort.checker.tick(strand)
+            time = cohort.checker.memory_fences[lanes] = cohort.checker.tick(strand)
             if beyond_cta:
                 cohort.checker.fence(lanes, Kind.THREAD, Kind.FLUSHED)
                 cohort.grid.log.fences.append(Fence(cohort.clusters, lanes, time))

@@ -5,6 +5,7 @@ import numpy as np
 from boxlift.emulator.decoder import Decoder
 from boxlift.emulator.isa.registry import rule
 from boxlift.emulator.layout import RANK_SHIFT, WINDOWS
+from boxlift.emulator.machine.accumulator import Fragment, rejoined
 from boxlift.emulator.machine.spaces import window_of
 from boxlift.emulator.machine.strand import Strand
 from boxlift.emulator.program import Effect
@@ -41,9 +42,7 @@ def _move(d: Decoder) -> None:
     kind = d.type((*WORD_TYPES, "pred", "b128"))
     destination, source = d.operands(2)
     if isinstance(source, Group) and len(source.items) > 1:
-        part = _part(d, kind, source)
-        parts, write = [d.read(item, part) for item in source.items], d.write(destination, kind)
-        d.emit(lambda strand: write(strand, packed(stacked([read(strand) for read in parts]))), Effect.PURE)
+        _pack(d, kind, destination, source)
     elif isinstance(destination, Group) and len(destination.items) > 1:
         _unpack(d, kind, destination, source)
     elif _is_plain(d, source, kind) and _is_plain(d, destination, kind):
@@ -73,11 +72,35 @@ def _part(d: Decoder, kind: Type, vector: Group) -> Type:
     return TYPES[f"b{kind.bits // len(vector.items)}"]
 
 
+def _halves(d: Decoder, whole: Operand, vector: Group) -> list[int]:
+    """The slots of a 32-bit register and of its two halves, if that is what the operands are."""
+    registers = [register for register in map(d.register, (whole, *vector.items)) if register]
+    return [each.slot for each in registers] if [each.type.bytes for each in registers] == [4, 2, 2] else []
+
+
+def _pack(d: Decoder, kind: Type, destination: Operand, source: Group) -> None:
+    part, slots = _part(d, kind, source), _halves(d, destination, source)
+    readers, write = [d.read(item, part) for item in source.items], d.write(destination, kind)
+
+    def run(strand: Strand) -> None:
+        registers = strand.registers
+        if slots and (fragment := rejoined(registers.get(slots[1]), registers.get(slots[2]))):
+            registers[slots[0]] = fragment
+        else:
+            write(strand, packed(stacked([read(strand) for read in readers])))
+
+    d.emit(run, Effect.PURE)
+
+
 def _unpack(d: Decoder, kind: Type, destination: Group, source: Operand) -> None:
-    part = _part(d, kind, destination)
+    part, slots = _part(d, kind, destination), _halves(d, source, destination)
     read, writers = d.read(source, kind), [d.write(item, part) for item in destination.items]
 
     def run(strand: Strand) -> None:
+        if slots and isinstance(whole := strand.registers.get(slots[0]), Fragment):
+            for half in (0, 1):
+                strand.registers[slots[1 + half]] = Fragment(whole.accumulator, whole.index, half)
+            return
         parts = unpacked(read(strand), part.dtype)
         for index, write in enumerate(writers):
             write(strand, parts[..., index])

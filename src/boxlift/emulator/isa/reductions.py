@@ -29,6 +29,13 @@ _FLOAT: dict[str, Combine] = {
     "min": lambda old, new: extreme(old, new, greatest=False),
     "max": lambda old, new: extreme(old, new, greatest=True),
 }
+# A .b128 value is a pair of words here.
+_WIDE: dict[str, Combine] = {
+    "exch": _INTEGER["exch"],
+    "cas": lambda old, wanted, new: np.asarray(
+        np.where((old == wanted).all(axis=-1, keepdims=True), new, old)
+    ),
+}
 OPERATIONS = tuple(_INTEGER)
 
 
@@ -39,6 +46,8 @@ class Reduction(NamedTuple):
 
 def reduction_of(operation: str, dtype: DType, *, flushes: bool = False) -> Reduction | None:
     """None if the type has no such operation."""
+    if dtype.kind == "c":
+        return Reduction(_WIDE[operation], np.dtype(np.uint64)) if operation in _WIDE else None
     combine = (_INTEGER if dtype.kind in "iu" else _FLOAT).get(operation)
     if flushes and dtype == np.float32 and operation == "add":
         return Reduction(lambda old, new: flushed(flushed(old) + flushed(new)), dtype)

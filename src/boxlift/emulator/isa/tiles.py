@@ -23,7 +23,7 @@ from boxlift.emulator.ptx.types import B16, S32, TYPES, Array, packed, unpacked
 from boxlift.errors import FaultKind
 from boxlift.hopper.elements import MapDataType
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES, TMA_UNIT_BYTES
-from boxlift.hopper.swizzle import swizzled
+from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES, swizzled
 from boxlift.hopper.tiled_map import Box
 
 _NAN_FILL = 0x7FF7
@@ -34,12 +34,12 @@ _ROUNDING = (MapDataType.TF32, MapDataType.TF32_FTZ)
 
 
 class Pattern(NamedTuple):
-    """The 16-byte units of a box, in the order of its rows."""
+    """The 16-byte units of a box, in the order in which they lie in shared memory."""
 
     steps: Array
     """By dimension and unit: the distance from the corner. Dimension 0 counts bytes."""
-    offsets: Array
-    """In shared memory, before the swizzle."""
+    units: Array
+    """Their places in shared memory, from the start of the swizzle's period."""
 
 
 class Window(NamedTuple):
@@ -51,14 +51,17 @@ class Window(NamedTuple):
     """By cluster and unit: how many of its bytes do. None when the whole box does, in every cluster."""
 
 
-def _pattern(strand: Strand, box: Box) -> Pattern:
+def _pattern(strand: Strand, box: Box, phase: int) -> Pattern:
     patterns = strand.cohort.grid.patterns
-    if (box,) not in patterns:
+    if (box, phase) not in patterns:
         row_units = box.row_bytes // TMA_UNIT_BYTES
         indices = np.indices((*box.counts[:0:-1], row_units)).reshape(len(box.dims), -1)[::-1]
         steps = indices * np.array([TMA_UNIT_BYTES, *box.steps[1:]])[:, None]
-        patterns[box,] = Pattern(steps, np.arange(steps.shape[1]) // row_units * box.pitch_bytes + steps[0])
-    pattern: Pattern = patterns[box,]
+        offsets = np.arange(steps.shape[1]) // row_units * box.pitch_bytes + steps[0]
+        units = swizzled(phase + offsets, box.swizzle) // TMA_UNIT_BYTES
+        order = np.argsort(units)
+        patterns[box, phase] = Pattern(steps[:, order], units[order])
+    pattern: Pattern = patterns[box, phase]
     return pattern
 
 
@@ -68,7 +71,7 @@ def _window(strand: Strand, tensor: Tensor, corner: Array, steps: Array) -> Wind
     corner, dims = corner * scale, tensor.dims * scale
     bases = tensor.addresses + (corner * tensor.strides).sum(axis=1)
     offsets = tensor.strides @ steps
-    reach = steps[:, -1] + 1
+    reach = steps.max(axis=1) + 1
     reach[0] += TMA_UNIT_BYTES - 1
     lanes = strand.lanes.threads
     if len(offsets) == 1 and (corner >= 0).all() and (corner + reach <= dims).all():
@@ -196,9 +199,10 @@ def _tile_copy(d: Decoder) -> None:
         starts = resolve(strand, tiles[None], sizes, TMA_SHARED_ALIGNMENT_BYTES)[0].tolist()
         for column in bulk.issuers(strand):
             tensor, start = tensors[column], starts[column]
-            box, pattern = tensor.box, _pattern(strand, tensor.box)
+            box, phase = tensor.box, start % SWIZZLE_PERIOD_BYTES
+            pattern = _pattern(strand, box, phase)
             window = _window(strand, tensor, _corner(strand, coordinates, box, stores=stores), pattern.steps)
-            units = swizzled(start + pattern.offsets, box.swizzle) // TMA_UNIT_BYTES
+            units = pattern.units + (start - phase) // TMA_UNIT_BYTES
             if barriers is None:
                 _write(strand, box, window, units, operation)
             else:

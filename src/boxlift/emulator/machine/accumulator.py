@@ -8,11 +8,11 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from boxlift.emulator.ptx.types import Array, DType, packed
+from boxlift.emulator.ptx.types import UNSIGNED, Array, DType, packed, unpacked
 from boxlift.emulator.report import Mention, Site
 from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.fragments import WARPGROUP_THREADS
@@ -34,6 +34,19 @@ class Accumulator:
     site: Site
     time: int
     in_flight: bool
+
+    @property
+    def columns(self) -> int:
+        return int(self.terms[0][1].shape[2] if self.base is None else self.base.shape[3])
+
+    def of_warpgroups(self, firsts: tuple[int, ...]) -> Accumulator | None:
+        """The share of some of its warpgroups, which have parted from the rest."""
+        if firsts == self.warpgroups:
+            return self
+        if not set(firsts) <= set(self.warpgroups):
+            return None
+        share = self.matrix()[:, [self.warpgroups.index(first) for first in firsts]]
+        return dataclasses.replace(self, base=share, warpgroups=firsts)
 
     def matrix(self) -> Array:
         if self.terms:
@@ -66,6 +79,17 @@ class Accumulator:
         return registers
 
 
+class Product(NamedTuple):
+    """A wgmma that no wait has covered yet."""
+
+    site: Site
+    time: int
+    sums: list[int]
+    """The accumulator's registers."""
+    held: dict[int, Any]
+    """What the registers of A held."""
+
+
 class InFlight(Exception):
     """An instruction has read a register that a wgmma may still be writing."""
 
@@ -84,16 +108,18 @@ class InFlight(Exception):
 class Fragment:
     """Stands in for one register of an accumulator. It quacks enough for a register to be read."""
 
-    __slots__ = ("accumulator", "index")
+    __slots__ = ("accumulator", "half", "index")
     dtype = None
 
-    def __init__(self, accumulator: Accumulator, index: int) -> None:
+    def __init__(self, accumulator: Accumulator, index: int, half: int | None = None) -> None:
         self.accumulator = accumulator
         self.index = index
+        self.half = half
+        """Set when it stands for 16 bits of the register."""
 
     def contents(self) -> Array:
         value: Array = self.accumulator.registers[self.index]
-        return value
+        return value if self.half is None else unpacked(value, UNSIGNED[2])[..., self.half]
 
     def view(self, dtype: DType) -> Array:
         if self.accumulator.in_flight:
@@ -106,7 +132,15 @@ class Fragment:
         if id(whole) not in memo:
             matrix = whole.matrix()[rows]
             memo[id(whole)] = dataclasses.replace(whole, base=matrix)
-        return Fragment(memo[id(whole)], self.index)
+        return Fragment(memo[id(whole)], self.index, self.half)
+
+
+def rejoined(low: object, high: object) -> Fragment | None:
+    """The register whose halves these are. Compilers part and rejoin float16 accumulators in flight."""
+    if not (isinstance(low, Fragment) and isinstance(high, Fragment)):
+        return None
+    matching = low.accumulator is high.accumulator and (low.index, low.half, high.half) == (high.index, 0, 1)
+    return Fragment(low.accumulator, low.index) if matching else None
 
 
 def in_flight(value: object) -> bool:

@@ -15,6 +15,7 @@ from boxlift.emulator.machine.mbarriers import MBarriers
 from boxlift.emulator.machine.strand import Registers, Strand
 from boxlift.emulator.program import Block
 from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import WARP_THREADS
 
 if TYPE_CHECKING:
     from boxlift.emulator.machine.grid import Grid
@@ -35,6 +36,8 @@ class Cohort:
         self.barriers = Barriers(geometry)
         self.mbarriers = MBarriers()
         self.checker = Checker(grid) if grid.check else None
+        self.register_surplus: Array = np.zeros(geometry.lanes // WARP_THREADS, np.int64)
+        """By warp: how far setmaxnreg has moved a thread's registers from the count at launch."""
         self.epoch = 0
         """Advances whenever a gate may have opened."""
         self.steps = 0

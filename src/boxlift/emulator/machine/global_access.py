@@ -89,6 +89,8 @@ def load(strand: Strand, addresses: Array, width: int, access: Access) -> Array:
     grid = strand.cohort.grid
     if grid.log:
         grid.log.record(strand, footprint, access)
+    if access.strong and strand.cohort.checker:
+        strand.cohort.checker.signal(strand, addresses, access)
     return grid.memory.read(footprint).reshape(addresses.shape)
 
 
@@ -101,6 +103,8 @@ def store(strand: Strand, addresses: Array, values: Array, access: Access) -> No
         values = np.broadcast_to(values, addresses.shape).reshape(1, -1)
     if grid.log:
         grid.log.record(strand, footprint, access, values)
+    if access.strong and checker:
+        checker.signal(strand, addresses, access)
     if not strand.polled or grid.memory.read(footprint).tobytes() != values.tobytes():
         grid.version += 1
     return grid.memory.write(footprint, values)

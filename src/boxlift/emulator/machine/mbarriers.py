@@ -102,8 +102,18 @@ class MBarrier:
 class MBarriers(dict[int, MBarrier]):
     """The live ones, by index."""
 
+    def __init__(self) -> None:
+        self._ends: dict[int, Mention] = {}
+
     def copy(self) -> MBarriers:
-        return MBarriers({index: copy.copy(barrier) for index, barrier in self.items()})
+        other = MBarriers()
+        other.update({index: copy.copy(barrier) for index, barrier in self.items()})
+        other._ends = self._ends.copy()
+        return other
+
+    def end(self, barrier: MBarrier, cause: Mention) -> None:
+        del self[barrier.index]
+        self._ends[barrier.index] = cause
 
     def find(self, strand: Strand, index: int, lanes: Array) -> MBarrier:
         cohort = strand.cohort
@@ -114,6 +124,7 @@ class MBarriers(dict[int, MBarrier]):
                 "initialized, or invalidated",
                 "run mbarrier.init, then a CTA or cluster barrier, before any use; put "
                 "mbarrier.inval after the last",
+                *([self._ends[index]] if index in self._ends else []),
                 by=cohort.name(lanes),
             )
         if cohort.checker:

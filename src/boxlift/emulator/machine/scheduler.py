@@ -68,7 +68,6 @@ def _run_block(strand: Strand) -> None:
         strand.entered = True
     _run_ops(strand)
     cohort.steps += len(ops)
-    strand.executed += block.weight
     lanes = strand.lanes
     cohort.grid.counters.warp_instructions += (
         block.weight * lanes.warps * (cohort.size if lanes.uniform else 1)
@@ -122,8 +121,11 @@ def _pass(strand: Strand, gate: Gate) -> bool:
 
 
 def _move(strand: Strand, target: Block) -> None:
-    if target.rank <= strand.block.rank and (strand.polled or strand.cohort.idle_rounds):
-        _note_lap(strand, target)
+    if target.rank <= strand.block.rank:
+        if strand.polled or strand.cohort.idle_rounds:
+            _note_lap(strand, target)
+        # Triton computes a loop's next A while the last is in flight, and ptxas renames the registers.
+        strand.products = tuple(product._replace(held={}) for product in strand.products)
     strand.block, strand.offset, strand.entered = target, 0, False
 
 

@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxlift.emulator.check.global_log import Access
 from boxlift.emulator.counters import count_passes
 from boxlift.emulator.layout import RANK_SHIFT, SHARED_START
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.machine.strand import Strand
 from boxlift.emulator.ptx.types import UNITS, Array
 from boxlift.errors import FaultKind
+
+_PLAIN = Access(writes=True)
 
 
 def resolve(strand: Strand, addresses: Array, size: int | Array, alignment: int) -> Array:
@@ -92,33 +95,38 @@ def _count(strand: Strand, access: Plan) -> None:
 
 
 def load(
-    strand: Strand, addresses: Array, width: int, *, may_pair: bool = True, strong: bool = False
+    strand: Strand, addresses: Array, width: int, *, strong: bool = False, collective: bool = False
 ) -> Array:
     cohort = strand.cohort
-    access = plan(strand, addresses, width, may_pair=may_pair)
+    access = plan(strand, addresses, width, may_pair=not collective)
     values = cohort.shared.view(UNITS[width]).take(access.units, axis=None if access.flat else 1)
     if checker := cohort.checker:
         values = checker.as_read(strand, access.units, values)
         if not checker.imagining:
-            checker.shared.load(strand, access.units, width, strong=strong)
+            checker.shared.load(strand, access.units, width, strong=strong, collective=collective)
+            if strong:
+                checker.signal(strand, access.units[None] * width, Access(reads=True))
     _count(strand, access)
     return values
 
 
-def store(strand: Strand, addresses: Array, values: Array, *, strong: bool = False) -> None:
+def store(
+    strand: Strand, addresses: Array, values: Array, semantics: Access = _PLAIN, *, collective: bool = False
+) -> None:
     cohort = strand.cohort
     access = plan(strand, addresses, values.itemsize)
     if checker := cohort.checker:
         if checker.imagining:
             return checker.taint(strand, access.units, values)
-        checker.shared.store(strand, access.units, values, strong=strong)
+        checker.shared.store(strand, access.units, values, strong=semantics.strong, collective=collective)
+        if semantics.strong:
+            checker.signal(strand, access.units[None] * values.itemsize, semantics)
     _count(strand, access)
     return put(strand, access, values)
 
 
 def put(strand: Strand, access: Plan, values: Array) -> None:
     memory = strand.cohort.shared.view(values.dtype)
-    if access.flat:
-        memory.reshape(-1)[access.units] = values
-    else:
-        memory[:, access.units] = values
+    # NumPy scatters much faster through one flat index than through a slice and an index.
+    rows = 0 if access.flat else np.arange(0, memory.size, memory.shape[1])[:, None]
+    memory.reshape(-1)[rows + access.units] = values

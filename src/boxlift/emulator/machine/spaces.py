@@ -68,7 +68,7 @@ def store(strand: Strand, space: str, address: Array, value: Array, access: Acce
     if space == "global":
         global_access.store(strand, lanes.pick(address), lanes.pick(value), access)
     elif space == "shared":
-        shared_access.store(strand, lanes.pick(address), lanes.pick(value), strong=access.strong)
+        shared_access.store(strand, lanes.pick(address), lanes.pick(value), access)
     elif space == "local":
         checker = strand.cohort.checker
         if not (checker and checker.imagining):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from boxlift.emulator import report
-from boxlift.emulator.machine.accumulator import Fragment, in_flight
+from boxlift.emulator.machine.accumulator import Fragment, Product, in_flight
 from boxlift.emulator.machine.lanes import Lanes
 from boxlift.emulator.program import Block, Jump, Op, Routine
 from boxlift.emulator.ptx.types import Array
@@ -96,10 +96,9 @@ class Strand:
         """It has read memory that it may be waiting on."""
         self.yielded = False
         self.timed_out = False
-        self.failed_wait: tuple[Op, int] | None = None
-        self.executed = 0
-        self.fenced_registers: Registers | None = None
-        """The registers at the last wgmma.fence."""
+        self.products: tuple[Product, ...] = ()
+        self.fenced_registers: Registers | None = {}
+        """The registers at the last wgmma.fence; None if threads with different ones have met since."""
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -151,6 +150,8 @@ class Strand:
         self.yielded &= other.yielded
         if self.fenced_registers is not other.fenced_registers:
             self.fenced_registers = None
+        if self.products is not other.products:
+            self.products = ()
 
     def part(self, cohort: Cohort, rows: Array, memo: dict[int, Any]) -> Strand:
         """Its share of a cohort that has split."""
@@ -164,6 +165,7 @@ class Strand:
             each._replace(registers=_rows(each.registers, rows, memo)) for each in self.callers
         )
         part.fenced_registers = self.fenced_registers and _rows(self.fenced_registers, rows, memo)
+        part.products = tuple(each._replace(held=_rows(each.held, rows, memo)) for each in self.products)
         return part
 
     def culprits(self, wrong: Array | None = None) -> tuple[str, tuple[int, int]]:

@@ -50,7 +50,7 @@ _WITHOUT_EFFECT = (".pragma", ".callprototype", ".calltargets")
 
 def parse(text: str) -> Unit:
     if len(text) > MAX_PTX_CHARACTERS:
-        raise InputError(f"the PTX has {len(text)} characters; the limit is {MAX_PTX_CHARACTERS}")
+        raise InputError(f"the PTX is longer than the limit of {MAX_PTX_CHARACTERS} characters")
     text = text.removeprefix("\ufeff").rstrip("\0").replace("\r\n", "\n").replace("\r", "\n")
     parser = _Parser()
     try:

@@ -1,0 +1,130 @@
+"""`boxlift emulate`: runs a PTX file on the emulator, with arguments from the command line."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from boxlift.emulator import DEFAULT_BUDGET, MAX_PTX_CHARACTERS, emulate
+from boxlift.errors import InputError
+from boxlift.hopper.elements import Element
+from boxlift.hopper.tensor_map import TensorMap
+
+_ALLOCATION_ALIGNMENT_BYTES = 256
+_ELEMENTS = {str(element): element for element in Element}
+_ARGUMENTS_HELP = (
+    "One for each .param: a scalar such as i32:7 or f32:1.5; null; x.npy for a pointer; "
+    "or x.npy:box=32x64 for a tensor map, which also takes :swizzle=128, :fill=nan and :type=bf16."
+)
+
+
+def emulate_command(
+    file: Annotated[Path, typer.Argument(help="The PTX file.", show_default=False)],
+    grid: Annotated[str, typer.Option(help="CTAs, as X, X,Y or X,Y,Z.", show_default=False)],
+    block: Annotated[str, typer.Option(help="Threads of a CTA, in the same form.", show_default=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(help=_ARGUMENTS_HELP, show_default=False)] = None,
+    cluster: Annotated[str | None, typer.Option(help="CTAs of a cluster, in the same form.")] = None,
+    shared: Annotated[int, typer.Option(help="Bytes of dynamic shared memory.")] = 0,
+    entry: Annotated[str | None, typer.Option(help="The kernel, if the file has several.")] = None,
+    check: Annotated[bool, typer.Option(help="Look for races, or only for what would stop a GPU.")] = True,
+    budget: Annotated[
+        int, typer.Option(help="Steps of one CTA that count as an endless loop.")
+    ] = DEFAULT_BUDGET,
+    save: Annotated[
+        Path | None, typer.Option(help="A folder for the arrays as the kernel leaves them.")
+    ] = None,
+) -> None:
+    """Run a PTX kernel on the CPU and check it. Exits with 1 on a fault. The .npy files are not changed."""
+    arrays: dict[Path, Any] = {}
+    args = []
+    for index, text in enumerate(arguments or ()):
+        try:
+            args.append(_argument(text, arrays))
+        except (OSError, EOFError, OverflowError, ValueError) as error:
+            raise InputError(f"argument {index} ({text}): {error}") from None
+    if save and len({path.name for path in arrays}) < len(arrays):
+        raise InputError("--save needs the .npy files to have different names")
+    result = emulate(
+        _read(file),
+        grid=_sizes("--grid", grid),
+        block=_sizes("--block", block),
+        args=args,
+        shared=shared,
+        cluster=None if cluster is None else _sizes("--cluster", cluster),
+        entry=entry,
+        check=check,
+        budget=budget,
+    )
+    if save:
+        _save(save, arrays)
+    typer.echo("no fault found" if check else "finished, unchecked")
+    for name, count in dataclasses.asdict(result.counters).items():
+        typer.echo(f"  {name:<20} {count}")
+
+
+def _read(file: Path) -> str:
+    """Reads no further than is needed to refuse a file that is too long."""
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        return stream.read(MAX_PTX_CHARACTERS + 1)
+
+
+def _sizes(name: str, text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.replace("x", ",").split(",")]
+    except ValueError:
+        raise InputError(f"{name} must be integers such as 4,2 or 4x2, got {text!r}") from None
+
+
+def _element(name: str) -> Element:
+    if name not in _ELEMENTS:
+        raise ValueError(
+            f"expected null, a .npy file, or a type from {', '.join(_ELEMENTS)} before the colon"
+        )
+    return _ELEMENTS[name]
+
+
+def _argument(text: str, arrays: dict[Path, Any]) -> Any:
+    if text == "null":
+        return None
+    stem, suffix, rest = text.rpartition(".npy")
+    if not suffix:
+        name, _, value = text.partition(":")
+        element = _element(name)
+        return element.dtype.type(float(value) if element.is_float else int(value, 0))
+    path = Path(stem + suffix).resolve()
+    if path not in arrays:
+        arrays[path] = _load(path)
+    if not rest:
+        return arrays[path]
+    options = dict(option.partition("=")[::2] for option in rest.removeprefix(":").split(":"))
+    if "box" not in options or options.keys() - {"box", "swizzle", "fill", "type"}:
+        raise ValueError("a tensor map takes box=, and optionally swizzle=, fill= and type=")
+    array = arrays[path].view(_element(options["type"]).dtype) if "type" in options else arrays[path]
+    swizzle, fill = int(options.get("swizzle", 0)), options.get("fill", "zero")
+    return TensorMap(array, _sizes("box", options["box"]), swizzle=swizzle, fill=fill)
+
+
+def _load(path: Path) -> Any:
+    """Row-major, and aligned as the GPU's allocator would align it."""
+    with path.open("rb") as stream:
+        values = np.lib.format.read_array(stream)
+    raw = np.zeros(values.nbytes + _ALLOCATION_ALIGNMENT_BYTES, np.uint8)
+    start = -raw.ctypes.data % _ALLOCATION_ALIGNMENT_BYTES
+    # Going through a memoryview makes the array an allocation of its own, so the padding is out of bounds.
+    own = np.frombuffer(
+        bytearray() if not values.nbytes else raw.data[start : start + values.nbytes], np.uint8
+    )
+    array = own.view(values.dtype.newbyteorder("=")).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def _save(folder: Path, arrays: dict[Path, Any]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, array in arrays.items():
+            np.save(folder / path.name, array)
+    except OSError as error:
+        raise InputError(f"cannot save to {folder}: {error.strerror}") from None

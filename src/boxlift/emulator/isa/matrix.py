@@ -1,0 +1,187 @@
+"""Warp-level matrix instructions: ldmatrix, stmatrix, movmatrix and mma.sync."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from boxlift.emulator.decoder import Decoder
+from boxlift.emulator.isa.convert import widened
+from boxlift.emulator.isa.move import take_space
+from boxlift.emulator.isa.registry import mnemonic, rule
+from boxlift.emulator.isa.warp import convergence
+from boxlift.emulator.layout import WINDOWS
+from boxlift.emulator.machine import shared_access
+from boxlift.emulator.machine.lanes import Lanes
+from boxlift.emulator.machine.spaces import only
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Effect
+from boxlift.emulator.ptx.types import B32, F64, TYPES, UNITS, Array, packed, stacked
+from boxlift.hopper import fragments
+from boxlift.hopper.limits import WARP_THREADS
+
+_ROW_BYTES = 16
+_SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)")
+
+
+class Factor(NamedTuple):
+    """An element type of A or B."""
+
+    name: str
+    bits: int
+
+    def values(self, words: Array) -> Array:
+        """The numbers in a last axis of packed words, in a float type that sums their products well."""
+        words = np.ascontiguousarray(words)
+        if self.name == "tf32":
+            return (words.view(np.uint32) & 0xFFFFE000).view(np.float32)
+        if self.bits < 8:
+            parts: Array = words.view(np.uint8)[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8)
+            spare = 8 - self.bits
+            parts = (parts << spare).view(np.int8 if self.name[0] == "s" else np.uint8) >> spare
+            return np.asarray(parts.reshape(*words.shape[:-1], -1), np.float64)
+        numbers = words.view(TYPES[self.name].dtype)
+        return numbers.astype(np.float64) if self.name[0] in "su" or self.bits == 64 else widened(numbers)
+
+
+_FACTOR_BITS = {"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "s4": 4, "u4": 4, "b1": 1}
+FACTORS = {
+    name: Factor(name, bits)
+    for name, bits in (_FACTOR_BITS | dict.fromkeys(("e4m3", "e5m2", "s8", "u8"), 8)).items()
+}
+
+
+def take_shape(d: Decoder) -> tuple[int, int, int]:
+    found = next(filter(None, map(_SHAPE.fullmatch, d.modifiers)), None)
+    if not found:
+        raise d.unsupported(": it expects a shape such as .m16n8k16")
+    d.take((found[0],))
+    return int(found[1]), int(found[2]), int(found[3])
+
+
+def assembled(held: Array, positions: fragments.Positions) -> Array:
+    """From elements by cluster, lane and position, to matrices by cluster and group of threads."""
+    rows, columns = positions
+    width = int(columns.max()) + 1
+    order = np.argsort(rows * width + columns, axis=None)
+    flat = held.reshape(len(held), -1, order.size).take(order, axis=2)
+    return flat.reshape(len(held), flat.shape[1], -1, width)
+
+
+def across_lanes(strand: Strand, parts: list[Array]) -> Array:
+    """Registers side by side, with a value for every lane."""
+    whole = stacked(parts)
+    return np.ascontiguousarray(
+        np.broadcast_to(whole, (len(whole), strand.cohort.geometry.lanes, len(parts)))
+    )
+
+
+def _transposed(words: Array) -> Array:
+    """Transposes 8x8 matrices of halves. The last axis holds the 32 words of each, row by row."""
+    halves = np.ascontiguousarray(words).view(np.uint16).reshape(*words.shape[:-1], 8, 8)
+    return np.ascontiguousarray(halves.swapaxes(-1, -2)).view(np.uint32).reshape(words.shape)
+
+
+@rule("ldmatrix", "stmatrix")
+def _move_matrices(d: Decoder) -> None:
+    for modifier in ("sync", "aligned", "m8n8", "b16"):
+        d.need((modifier,))
+    count, transposes, space = int(d.need(("x1", "x2", "x4"))[1]), d.flag("trans"), take_space(d)
+    loads = mnemonic(d) == "ldmatrix"
+    registers, place = d.operands(2)[:: 1 if loads else -1]
+    address, window = d.address(place, space), 0 if space else WINDOWS["shared"]
+    items = d.items(registers, count)
+    writers = [d.write(item, B32) for item in items] if loads else []
+    readers = [] if loads else [d.read(item, B32) for item in items]
+
+    def rows_of(strand: Strand) -> Lanes:
+        """The lanes that give the addresses of rows."""
+        strand.lanes.together()
+        givers = strand.cohort.geometry.thread[None] % WARP_THREADS < 8 * count
+        return Lanes(strand.lanes.bits.repeat(WARP_THREADS, axis=1).astype(bool) & givers)
+
+    def load(strand: Strand) -> None:
+        lanes = rows_of(strand)
+        with only(strand, lanes):
+            addresses = lanes.pick(address(strand)) - window
+            rows = lanes.spread(shared_access.load(strand, addresses, _ROW_BYTES, collective=True))
+        words = rows.view(np.uint32).reshape(len(rows), -1, 4, WARP_THREADS)[:, :, :count]
+        words = _transposed(words) if transposes else words
+        for index, write in enumerate(writers):
+            write(strand, words[:, :, index].reshape(len(rows), -1))
+
+    def store(strand: Strand) -> None:
+        lanes, values = rows_of(strand), [read(strand) for read in readers]
+        clusters = max(map(len, values))
+        words = np.zeros((clusters, lanes.mask.shape[1] // WARP_THREADS, 4, WARP_THREADS), np.uint32)
+        for index, value in enumerate(values):
+            words[:, :, index] = value.reshape(len(value), -1, min(value.shape[1], WARP_THREADS))
+        rows = (_transposed(words) if transposes else words).reshape(clusters, -1).view(UNITS[_ROW_BYTES])
+        with only(strand, lanes):
+            shared_access.store(
+                strand, lanes.pick(address(strand)) - window, lanes.pick(rows), collective=True
+            )
+
+    d.emit(load if loads else store, Effect.PURE if loads else Effect.STORE, convergence())
+
+
+@rule("movmatrix.sync.aligned.m8n8.trans.b16")
+def _transpose(d: Decoder) -> None:
+    destination, source = d.operands(2)
+    read, write = d.read(source, B32), d.write(destination, B32)
+
+    def run(strand: Strand) -> None:
+        words = across_lanes(strand, [read(strand)])
+        write(strand, _transposed(words.reshape(len(words), -1, WARP_THREADS)).reshape(len(words), -1))
+
+    d.emit(run, Effect.PURE, convergence())
+
+
+@rule("mma.sync.aligned")
+def _multiply(d: Decoder) -> None:
+    rows, columns, depth = take_shape(d)
+    d.need(("row",))
+    d.need(("col",))
+    sums = ("f16", "f32", "f64", "s32")
+    result, a_type, b_type, addend = (
+        d.type(sums),
+        FACTORS[d.need(FACTORS)],
+        FACTORS[d.need(FACTORS)],
+        d.type(sums),
+    )
+    saturates, differing_bits = d.flag("satfinite"), d.take(("and", "xor")) == "xor"
+    d.ignore(("popc", "rn"))
+    word = F64 if a_type.bits == 64 else B32
+    per_register = word.bits // a_type.bits
+    if rows not in (8, 16) or columns != 8 or not depth or depth % (4 * per_register):
+        raise d.unsupported(" in this shape")
+    a_at, b_at = fragments.a_positions(rows, depth, per_register), fragments.b_positions(depth, per_register)
+    sum_at = fragments.accumulator_positions(rows, columns)
+    elements, sum_word = sum_at[0].shape[1], F64 if result is F64 else B32
+    d_items, a_items, b_items, c_items = d.operands(4)
+    a_readers = [d.read(each, word) for each in d.items(a_items, a_at[0].shape[1] // per_register)]
+    b_readers = [d.read(each, word) for each in d.items(b_items, b_at[0].shape[1] // per_register)]
+    c_readers = [
+        d.read(each, sum_word) for each in d.items(c_items, elements * addend.bytes // sum_word.bytes)
+    ]
+    writers = [
+        d.write(each, sum_word) for each in d.items(d_items, elements * result.bytes // sum_word.bytes)
+    ]
+    places = (sum_at[0] * columns + sum_at[1]).ravel()
+
+    def run(strand: Strand) -> None:
+        a = assembled(a_type.values(across_lanes(strand, [read(strand) for read in a_readers])), a_at)
+        b = assembled(b_type.values(across_lanes(strand, [read(strand) for read in b_readers])), b_at)
+        product = a @ (1 - b) + (1 - a) @ b if differing_bits else a @ b
+        held = product.reshape(len(product), -1, rows * columns).take(places, axis=2)
+        total = held.reshape(len(held), -1, elements) + stacked([read(strand) for read in c_readers]).view(
+            addend.dtype
+        )
+        if not result.is_float:
+            total = (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.int64)
+        total = total.astype(result.dtype)
+        words = packed(total.reshape(*total.shape[:2], len(writers), -1))
+        for index, write in enumerate(writers):
+            write(strand, words[..., index])
+
+    d.emit(run, Effect.PURE, convergence())

@@ -1,0 +1,119 @@
+"""Asynchronous copies of a few bytes for each thread: cp.async, st.async and red.async."""
+
+import numpy as np
+
+from boxlift.emulator.check.clocks import Kind
+from boxlift.emulator.check.global_log import Access
+from boxlift.emulator.decoder import Decoder
+from boxlift.emulator.isa import reductions
+from boxlift.emulator.isa.barrier import grouped
+from boxlift.emulator.isa.bulk import ON_MBARRIER
+from boxlift.emulator.isa.mbarrier import deliver, locator
+from boxlift.emulator.isa.memory import note_width, without_policy
+from boxlift.emulator.isa.move import take_space
+from boxlift.emulator.isa.registry import mnemonic, rule
+from boxlift.emulator.layout import WINDOWS
+from boxlift.emulator.machine import shared_access, spaces
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.ptx.types import PRED, U32, UNITS, WORD_TYPES, Array, packed, stacked, unpacked
+from boxlift.errors import FaultKind
+
+_READ = Access(reads=True)
+
+
+def _first_bytes(strand: Strand, address: Array, sizes: Array, width: int) -> Array:
+    """Loads `sizes` bytes of each unit, and leaves the rest zero."""
+    everyone, value = strand.lanes, np.zeros((1, 1), UNITS[width])
+    if whole := everyone.where(sizes >= width):
+        with spaces.only(strand, whole):
+            value = spaces.load(strand, "global", address, width, _READ)
+    for byte in range(width - 1):
+        if not (cut := everyone.where((sizes > byte) & (sizes < width))):
+            break
+        with spaces.only(strand, cut):
+            part = spaces.load(strand, "global", address + byte, 1, _READ)
+        value = packed(unpacked(value, UNITS[1]) | part[..., None] * (np.arange(width) == byte))
+    return value
+
+
+@rule("cp.async")
+def _copy(d: Decoder) -> None:
+    if (take_space(d), take_space(d)) != ("shared", "global"):
+        raise d.unsupported(" between these state spaces")
+    to_operand, from_operand, size, *rest = without_policy(d, 3, 4)
+    if (width := d.immediate(size)) not in (4, 8, 16):
+        raise d.invalid("the size must be 4, 8 or 16 bytes")
+    note_width(d, "shared", width)
+    target, source = d.address(to_operand, "shared"), d.address(from_operand, "global")
+    register = d.register(rest[0]) if rest else None
+    ignores = register is not None and register.type is PRED
+    limit = d.read(rest[0] if rest else size, PRED if ignores else U32)
+
+    def run(strand: Strand) -> None:
+        lanes, checker = strand.lanes, strand.cohort.checker
+        access = shared_access.plan(strand, lanes.pick(target(strand)), width)
+        sizes = np.where(limit(strand), 0, width) if ignores else limit(strand)
+        values = lanes.pick(_first_bytes(strand, source(strand), sizes, width))
+        if checker:
+            checker.shared.store(strand, access.units, values, kind=Kind.COPY)
+        shared_access.put(strand, access, values)
+
+    d.emit(run)
+
+
+@rule("cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all")
+def _group(d: Decoder) -> None:
+    action = d.instruction.opcode.rpartition(".")[2]
+    pending = d.immediate(d.operands(1)[0]) if action == "wait_group" else 0
+
+    def run(strand: Strand) -> None:
+        if checker := strand.cohort.checker:
+            lanes, groups = strand.lanes.together(), checker.groups_of("cp.async")
+            if action != "wait_group":
+                groups.commit(lanes, checker.now)
+            if action != "commit_group":
+                checker.clocks = checker.clocks.advanced(Kind.COPY, lanes, groups.covered(lanes, pending))
+
+    d.emit(run)
+
+
+@rule("st.async", "red.async")
+def _send(d: Decoder) -> None:
+    d.ignore(("weak", "relaxed", "cluster"))
+    d.need((ON_MBARRIER,))
+    operation = d.need(reductions.OPERATIONS[:-2]) if mnemonic(d) == "red" else "exch"
+    space, count, kind = take_space(d), int(d.take(("v2", "v4"), "v1")[1]), d.type(WORD_TYPES)
+    place, source, barrier_operand = d.operands(3)
+    address, window, width = d.address(place, space), 0 if space else WINDOWS["shared"], kind.bytes * count
+    readers = [d.read(item, kind) for item in d.items(source, count)]
+    locate = locator(d, barrier_operand, space, local=False)
+    reduction = reductions.reduction_of(operation, kind.dtype if operation != "exch" else UNITS[kind.bytes])
+    if not reduction:
+        raise d.unsupported(f" for .{kind.name}")
+    note_width(d, space, width)
+
+    def run(strand: Strand) -> None:
+        cohort, lanes, checker = strand.cohort, strand.lanes, strand.cohort.checker
+        barriers, stride = locate(strand), cohort.grid.shared_stride
+        index = shared_access.resolve(strand, lanes.common(address(strand))[None] - window, width, width)[0]
+        if (apart := index // stride != barriers // stride).any():
+            problem = "the mbarrier must lie in the CTA that receives the data"
+            fix = "map both addresses to the same rank"
+            raise strand.fault(FaultKind.BARRIER_MISUSE, problem, fix, by=strand.culprits(apart)[0])
+        values = lanes.pick(packed(stacked([read(strand) for read in readers])))
+        values, memory = np.broadcast_to(values, (cohort.size, lanes.count)), cohort.shared.view(UNITS[width])
+        for columns, (barrier_index,) in grouped(np.arange(lanes.count), barriers):
+            group, units = lanes.threads[columns], index[columns] // width
+            barrier = cohort.mbarriers.find(strand, barrier_index, group)
+            if checker:
+                agent = checker.phases.column(barrier)
+                checker.shared.copy_in(
+                    strand, units, width, group, agent, strong=operation != "exch", proxied=False
+                )
+            places = (np.arange(cohort.size)[:, None] * memory.shape[1] + units).ravel()
+            operands = [unpacked(values[:, columns].ravel(), reduction.dtype)]
+            serial = reductions.serialize(places, memory.take, reduction, operands)
+            memory.put(serial.places, serial.after)
+            deliver(strand, barrier, group, width * len(group))
+
+    d.emit(run)

@@ -1,0 +1,83 @@
+"""Turns the arguments of a Triton launch into one argument for each `.param` of its PTX."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from boxlift.emulator import DEVICE_TYPES, MapArgument
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.hopper.arrays import describe, is_array
+from boxlift.hopper.elements import MapDataType
+from boxlift.hopper.limits import TENSOR_MAP_BYTES
+from boxlift.hopper.swizzle import SWIZZLE_SPANS
+from boxlift.hopper.tiled_map import Box, TiledMap
+
+_SCALARS: dict[str, Any] = {
+    **{
+        f"{sign}{bits}": np.dtype(f"{sign}{max(bits // 8, 1)}").type
+        for sign in "iu"
+        for bits in (1, 8, 16, 32, 64)
+    },
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "fp32": np.float32,
+    "f32": np.float32,
+    "fp64": np.float64,
+}
+
+
+def kernel_arguments(
+    signature: Sequence[Any], values: Sequence[Any], descriptors: Sequence[Any]
+) -> list[Any]:
+    """`descriptors` holds the compiler's choices for each host descriptor, in order."""
+    return list(_flattened(signature, values, iter(descriptors)))
+
+
+def scratch(size: int) -> Any:
+    """Global memory in which CTAs build their tensor maps."""
+    if not size:
+        return None
+    raw = np.zeros(size + TENSOR_MAP_BYTES, np.uint8)
+    return raw[-raw.ctypes.data % TENSOR_MAP_BYTES :]
+
+
+def _flattened(signature: Sequence[Any], values: Sequence[Any], descriptors: Iterator[Any]) -> Iterator[Any]:
+    for kind, value in zip(signature, values, strict=True):
+        if isinstance(kind, tuple):
+            yield from _flattened(kind, value, descriptors)
+        elif kind.startswith("tensordesc"):
+            yield from _descriptor(value, next(descriptors, None))
+        elif kind.startswith("*"):
+            yield np.uint64(value) if isinstance(value, int) else value if value is None else _tensor(value)
+        elif kind in _SCALARS:
+            yield _SCALARS[kind](value)
+        elif kind != "constexpr":
+            raise UnsupportedError(f"on_emulator cannot pass an argument of Triton type {kind}")
+
+
+def _tensor(value: Any) -> Any:
+    """Looks through the wrapper that `triton.reinterpret` makes."""
+    tensor = value if is_array(value) else getattr(value, "base", None)
+    if not is_array(tensor):
+        raise InputError(f"a pointer argument must be a torch CPU tensor, got {type(value).__name__}")
+    return tensor
+
+
+def _descriptor(descriptor: Any, choices: dict[str, Any] | None) -> Iterator[Any]:
+    if choices is None or "block_size" not in choices or choices.get("is_im2col"):
+        raise UnsupportedError(
+            "on_emulator passes only tensor descriptors that Triton turns into tiled TMA maps"
+        )
+    tensor, rounds = _tensor(descriptor.base), getattr(descriptor, "round_f32_to_tf32", False)
+    data_type = MapDataType.TF32 if rounds else DEVICE_TYPES[choices["elem_type"]]
+    box = Box(
+        data_type, tuple(choices["block_size"])[::-1], SWIZZLE_SPANS[choices["swizzle"]], descriptor.padding
+    )
+    strides = tuple(stride * data_type.bytes for stride in descriptor.strides[:-1])
+    yield MapArgument(
+        TiledMap(box, describe(tensor).address, tuple(descriptor.shape)[::-1], strides[::-1]), tensor
+    )
+    yield from np.array(descriptor.shape).astype(np.int32)
+    yield from map(np.int64, descriptor.strides)

@@ -1,0 +1,50 @@
+"""`on_emulator`, and the record of what ran under it."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from boxlift.emulator import DEFAULT_BUDGET, Counters
+from boxlift.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a Triton kernel. `boxlift.emulate` repeats it from these fields."""
+
+    name: str
+    ptx: str = field(repr=False)
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    cluster: tuple[int, int, int] | None
+    shared: int
+    args: Sequence[Any] = field(repr=False)
+    counters: Counters
+
+
+@dataclass(frozen=True)
+class Session:
+    check: bool
+    budget: int
+    reachable: Sequence[Any]
+    launches: list[Launch]
+
+
+@contextmanager
+def on_emulator(
+    *, check: bool = True, budget: int = DEFAULT_BUDGET, reachable: Sequence[Any] = ()
+) -> Iterator[list[Launch]]:
+    """Within the block, `kernel[grid](...)` is compiled for sm_90 by Triton, and emulated on CPU tensors.
+
+    Yields a list that gets each launch. `check` and `budget` are as for `boxlift.emulate`. `reachable` lists
+    the tensors that kernels reach through addresses held in memory, and not through an argument.
+    """
+    if importlib.util.find_spec("triton") is None:
+        raise UnsupportedError("on_emulator needs Triton; install it with: pip install 'boxlift[triton]'")
+    from boxlift.triton.driver import activated
+
+    session = Session(check, budget, reachable, [])
+    with activated(session):
+        yield session.launches
