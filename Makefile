@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 
 # Installs nothing: it runs this checkout with the packages that $(PYTHON) already has.
 gpu-check:
-	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu tests/runtime tests/pytorch
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu tests/runtime tests/pytorch tests/host
 
 $(INSTALLED): requirements.lock pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
-from xdsl.dialects.memref import AllocaOp, AllocOp, DimOp, GetGlobalOp, SubviewOp, ViewOp
+from xdsl.dialects.memref import AllocaOp, AllocOp, DimOp, GetGlobalOp, ViewOp
 from xdsl.dialects.utils import DynamicIndexList
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
@@ -93,6 +93,57 @@ class LoadOp(memref.LoadOp):
 class StoreOp(memref.StoreOp):
     def __init__(self, value: Value, buffer: Value, indices: Sequence[Value]) -> None:
         super().__init__(operands=[value, buffer, indices])
+
+
+class SubviewOp(memref.SubviewOp):
+    """It may reach past its source: programs use that as pointer arithmetic."""
+
+    @property
+    def kept_axes(self) -> list[int]:
+        """The source's axes that the result has. Those of size 1 may be dropped."""
+        sizes, result = self.static_sizes.get_values(), self.result.type.get_shape()
+        kept: list[int] = []
+        for axis, size in enumerate(sizes):
+            if size != 1 or result[len(kept) : len(kept) + 1] == (1,):
+                kept.append(axis)
+        return kept
+
+    def verify_(self) -> None:
+        super().verify_()
+        source, result = self.source.type, self.result.type
+        assert isinstance(source, MemRefType)
+        offsets, sizes, steps = (
+            [None if each == DYNAMIC_INDEX else each for each in static.get_values()]
+            for static in (self.static_offsets, self.static_sizes, self.static_strides)
+        )
+        rank = source.get_num_dims()
+        require(len(offsets) == len(sizes) == len(steps) == rank, f"needs {rank} offsets, sizes and strides")
+        same = (source.element_type, source.memory_space) == (result.element_type, result.memory_space)
+        require(same, "must keep the element type and the memory space")
+        kept = self.kept_axes
+        require(
+            _compatible([sizes[axis] for axis in kept], result.get_shape()),
+            f"does not give the sizes of {show(result)}",
+        )
+        if (strides := source.get_strides()) is None or (declared := result.get_strides()) is None:
+            return
+        terms = [source.get_offset(), *map(_product, offsets, strides)]
+        offset = None if None in terms else sum(term or 0 for term in terms)
+        layout = [("the offset", offset, result.get_offset())] + [
+            (f"the stride of axis {position}", _product(strides[axis], steps[axis]), declared[position])
+            for position, axis in enumerate(kept)
+            if sizes[axis] != 1
+        ]
+        for what, found, wanted in layout:
+            if not _compatible([found], [wanted]):
+                require(
+                    False,
+                    f"has a mismatch of result layout: {what} is {found}, but {show(result)} has {wanted}",
+                )
+
+
+def _product(left: int | None, right: int | None) -> int | None:
+    return 0 if 0 in (left, right) else None if left is None or right is None else left * right
 
 
 @irdl_op_definition
@@ -409,6 +460,7 @@ class AtomicRMWOp(IRDLOperation):
 _OURS: list[type[Operation]] = [
     LoadOp,
     StoreOp,
+    SubviewOp,
     GlobalOp,
     CastOp,
     MemorySpaceCastOp,

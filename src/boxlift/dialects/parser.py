@@ -22,6 +22,7 @@ from xdsl.dialects.builtin import (
     UnregisteredAttr,
     UnregisteredOp,
 )
+from xdsl.dialects.llvm import LLVMPointerType
 from xdsl.ir import Attribute, AttributeInvT, Block, Operation, Region, SSAValue, TypeAttribute
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
@@ -46,7 +47,7 @@ MAX_NESTING = 64
 MAX_DENSE_ELEMENTS = 2**22
 
 _ALIAS_DEFINITION = re.compile(r"^[ \t]*(#[\w$.-]+)\s*=\s*loc\s*\(", re.MULTILINE)
-# MLIR drops a type's name where the op implies it. For nvgpu's types the keys give it back.
+# MLIR drops a type's name where the op implies it. The first key gives it back; `<3>` is a pointer.
 _UNNAMED_TYPES: dict[str, type[TypeAttribute]] = {
     "memorySpace": nvgpu.MBarrierGroupType,
     "num_barriers": nvgpu.MBarrierGroupType,
@@ -203,7 +204,7 @@ class MlirParser(Parser):
         start = self.pos
         self._consume_token()
         key = self._current_token.text
-        found: Any = _UNNAMED_TYPES.get(key)
+        found: Any = LLVMPointerType if key.isdecimal() else _UNNAMED_TYPES.get(key)
         if key == "tensor":
             self._consume_token()
             self.parse_punctuation("=")

@@ -6,6 +6,8 @@ from io import StringIO
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import (
     AnyFloat,
+    ArrayAttr,
+    DenseArrayBase,
     DenseIntOrFPElementsAttr,
     IntegerAttr,
     MemRefType,
@@ -38,6 +40,9 @@ class MlirPrinter(Printer):
             self.print_string("module")
             op.print(self)
             self.exit_scope()
+        elif isinstance(op, llvm.ConstantOp) and not self.print_generic_format:
+            self._print_results(op)
+            self.print_string(f"{op.name}({show(op.value)}) : {show(op.result.type)}")
         else:
             # LLVM 19 would take the next op's results for the operands of a bare printf.
             generic = self.print_generic_format
@@ -48,6 +53,13 @@ class MlirPrinter(Printer):
         if self._locations is not None and not isinstance(op.location, UnknownLoc):
             alias = self._locations.setdefault(op.location, f"#loc{len(self._locations)}")
             self.print_string(f" loc({alias})")
+
+    def _print_op_properties(self, properties: dict[str, Attribute]) -> None:
+        spelled = dict(properties)
+        # Until LLVM 20 a vector.shuffle's mask was an ordinary array.
+        if isinstance(mask := spelled.get("mask"), DenseArrayBase) and mask.elt_type == i64:
+            spelled["mask"] = ArrayAttr(IntegerAttr(int(lane), i64) for lane in mask.get_values())
+        super()._print_op_properties(spelled)
 
     def print_block(
         self, block: Block, print_block_args: bool = True, print_block_terminator: bool = True

@@ -1,13 +1,15 @@
 """`scf`: xDSL's ops, reading the short forms that MLIR allows and xDSL does not."""
 
+from collections.abc import Callable
 from typing import Self
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IndexType, i1
 from xdsl.dialects.scf import ConditionOp, YieldOp
 from xdsl.dialects.utils import parse_assignment
-from xdsl.ir import Attribute, Dialect, Region
+from xdsl.ir import Attribute, Dialect, Operation, Region
 from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 
 __all__ = ["SCF", "ConditionOp", "ForOp", "IfOp", "WhileOp", "YieldOp"]
@@ -18,6 +20,12 @@ def parse_result_types(parser: Parser) -> list[Attribute]:
         return []
     types = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
     return [parser.parse_type()] if types is None else list(types)
+
+
+def _terminate(body: Region, implied: Callable[[], Operation]) -> None:
+    block = body.blocks[-1]
+    if block.last_op is None or not block.last_op.has_trait(IsTerminator, value_if_unregistered=False):
+        block.add_op(implied())
 
 
 class IfOp(scf.IfOp):
@@ -50,9 +58,7 @@ class ForOp(scf.ForOp):
         first, last, step = parser.resolve_operands(bounds, [counter_type] * 3, start)
         arguments = [name.resolve(value.type) for (name, _), value in zip(carried, initial, strict=True)]
         body = parser.parse_region([counter.resolve(counter_type), *arguments])
-        block = body.blocks[-1]
-        if block.last_op is None or not block.last_op.has_trait(IsTerminator, value_if_unregistered=False):
-            block.add_op(YieldOp())
+        _terminate(body, YieldOp)
         op = cls(first, last, step, initial, body)
         op.attributes |= parser.parse_optional_attr_dict()
         return op
@@ -72,4 +78,43 @@ class WhileOp(scf.WhileOp):
         return op
 
 
-SCF = Dialect("scf", [*scf.Scf.operations, IfOp, ForOp, WhileOp], [])
+class ParallelOp(scf.ParallelOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        counters = [Parser.Argument(each.span, IndexType()) for each in parser.parse_op_args_list()]
+        bounds = []
+        for keyword in ("=", "to", "step"):
+            parser.parse_characters(keyword)
+            bounds.append(
+                parser.resolve_operands(parser.parse_op_args_list(), [IndexType()] * len(counters), start)
+            )
+        names = parser.parse_op_args_list() if parser.parse_optional_keyword("init") else []
+        initial = parser.resolve_operands(names, parse_result_types(parser), start)
+        body = parser.parse_region(counters)
+        _terminate(body, scf.ReduceOp)
+        op = cls(bounds[0], bounds[1], bounds[2], body, initial)
+        op.attributes |= parser.parse_optional_attr_dict()
+        return op
+
+    def print(self, printer: Printer) -> None:
+        for keyword, values in (
+            (" ", self.body.block.args),
+            (" = ", self.lowerBound),
+            (" to ", self.upperBound),
+            (" step ", self.step),
+            (" init ", self.initVals),
+        ):
+            if values:
+                printer.print_string(keyword)
+                printer.print_operands(values)
+        if self.results:
+            printer.print_string(" -> ")
+            with printer.in_parens():
+                printer.print_list(self.result_types, printer.print_attribute)
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False)
+        printer.print_op_attributes(self.attributes)
+
+
+SCF = Dialect("scf", [*scf.Scf.operations, IfOp, ForOp, WhileOp, ParallelOp], [])

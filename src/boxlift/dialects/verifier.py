@@ -7,6 +7,7 @@ Beside each op's own rules, these hold:
 - no two symbols of a table share a name, and a global is used with the type it was declared with.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -36,7 +37,7 @@ def _errors_in(op: Operation, visible: set[SSAValue]) -> Iterator[Diagnostic]:
         op.verify_()
         _verify_structure(op)
     except Exception as error:  # xDSL's verifiers raise all kinds.
-        yield about(op, " ".join(str(error).split()).replace(" : i64>", ">") or "is malformed")
+        yield about(op, re.sub(r"\s*\n\s*", " ", str(error)).replace(" : i64>", ">") or "is malformed")
         return
     if not op.regions:
         return

@@ -183,8 +183,9 @@ def _launch_with_clusters(op: Operation) -> Sequence[Operation]:
     return [op]
 
 
-@_upgrades("arith.trunci")
+@_upgrades("arith.trunci", *(f"llvm.{name}" for name in ("add", "sub", "mul", "shl", "trunc")))
 def _without_promise(op: Operation) -> Sequence[Operation]:
+    """The flags are spelled differently in each release, and no result depends on them."""
     op.properties.pop("overflowFlags", None)
     return [op]
 

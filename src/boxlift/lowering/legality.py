@@ -1,6 +1,8 @@
 """Valid IR that the chip would refuse. `boxlift opt` warns of it; nothing that makes PTX accepts it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
 from typing import Literal
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, UnrankedMemRefType
@@ -15,7 +17,8 @@ from boxlift.dialects.printer import show, show_memory_space
 from boxlift.dialects.spaces import is_shared
 from boxlift.errors import Finding
 from boxlift.hopper import map_rules
-from boxlift.hopper.limits import MAX_MBARRIER_COUNT, TMA_UNIT_BYTES
+from boxlift.hopper.limits import MAX_BOX_DIM, MAX_MBARRIER_COUNT, TMA_UNIT_BYTES
+from boxlift.hopper.tiled_map import Box
 
 
 def require_legal(module: Operation) -> None:
@@ -50,13 +53,22 @@ def _type_findings(value_type: Attribute) -> Iterator[Finding]:
         if (box := value_type.box) is None:
             yield map_rules.data_type_finding(show(value_type.tensor.element_type))
         else:
-            yield from map_rules.box_findings(box)
+            yield from map(_in_llvm_words, map_rules.box_findings(box), repeat(box))
         if value_type.interleave.data:
             yield Finding(
                 "INTERLEAVE",
                 "Interleave options are not supported yet. No source settles such a tile's layout",
                 "use interleave = none",
             )
+
+
+def _in_llvm_words(finding: Finding, box: Box) -> Finding:
+    """LLVM 19 has a verifier for this one rule, and tests written for it expect its sentence."""
+    if finding.rule != "BOX":
+        return finding
+    size = next(size for size in box.dims[::-1] if not 1 <= size <= MAX_BOX_DIM)
+    theirs = f"the tensor map descriptor must have dimensions between 1 and {MAX_BOX_DIM} but it is {size}"
+    return replace(finding, problem=f"{finding.problem} ({theirs})")
 
 
 def _op_findings(op: Operation) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from llvmlite import binding
 from boxlift.errors import InternalError
 from boxlift.hopper.limits import TARGET
 from boxlift.lowering.export.device import TRIPLE, DeviceCode
+from boxlift.lowering.export.function import refusal_in
 
 LLVM_LOCK = threading.RLock()
 """Target machines are shared, and LLVM's are not thread-safe."""
@@ -19,13 +20,15 @@ _CLUTTER = re.compile(
     r"^(\$L__(tmp|func_begin|func_end)\d+:|\t// \w+ inline asm|\t\.section\t\.debug_macinfo.*)\n",
     re.MULTILINE,
 )
+# LLVM counts calls for the life of the process.
+_CALL_NUMBER = re.compile(r" // callseq .*")
 
 
 def emit_ptx(code: DeviceCode) -> str:
     with LLVM_LOCK:
         machine = _machine(code.ptx_version)
         with optimized(code.llvm_ir, machine) as module:
-            return _CLUTTER.sub("", machine.emit_assembly(module))
+            return _CALL_NUMBER.sub("", _CLUTTER.sub("", machine.emit_assembly(module)))
 
 
 def optimized(llvm_ir: str, machine: Any) -> Any:
@@ -35,6 +38,8 @@ def optimized(llvm_ir: str, machine: Any) -> Any:
         module.data_layout = str(machine.target_data)
         module.verify()
     except RuntimeError as error:
+        if (refusal := refusal_in(str(error))) is not None:
+            raise refusal from None
         raise InternalError(f"LLVM refuses the exported module: {str(error).strip()[:1000]}") from None
     options = binding.create_pipeline_tuning_options(speed_level=2)
     # What is a vector was decided in the IR.

@@ -41,10 +41,11 @@ def compile_module(module: ModuleOp, *, verify: bool = True) -> Compiled:
 
 def export_module(module: ModuleOp) -> DeviceCode:
     """Lowers the kernels in place, and gives their LLVM IR."""
-    if not (kernel_modules := lower_kernels(module)):
+    code = export_kernels(lower_kernels(module))
+    if not code.entries:
         message = "there is no kernel: expected a gpu.launch, or a gpu.func in a gpu.module"
         raise InvalidProgram(Diagnostic(place_of(module), message))
-    return export_kernels(kernel_modules)
+    return code
 
 
 def lower_kernels(module: ModuleOp) -> list[gpu.ModuleOp]:

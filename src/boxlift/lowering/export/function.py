@@ -1,5 +1,7 @@
 """Exports one function: walks its blocks and hands each op to its rule."""
 
+import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -9,7 +11,15 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, Region, SSAValue
 
 from boxlift.dialects.definitions import constant_integer
-from boxlift.dialects.diagnostics import ProgramError, invalid, unsupported
+from boxlift.dialects.diagnostics import (
+    Diagnostic,
+    InvalidProgram,
+    Place,
+    ProgramError,
+    invalid,
+    place_of,
+    unsupported,
+)
 from boxlift.errors import UnsupportedError
 from boxlift.lowering.export.buffers import Buffer, unpacked
 from boxlift.lowering.export.builder import Block, Builder, Integer, Value, i64
@@ -32,6 +42,14 @@ def blaming(op: Operation) -> Iterator[None]:
         raise unsupported(op, f"cannot be compiled: {error}") from None
 
 
+def refusal_in(llvm_error: str) -> InvalidProgram | None:
+    """Only LLVM checks the types of `llvm` ops in full. It quotes the line, whose comment names the op."""
+    if not (found := re.search(r"error: (.*)\n.* ; from (\[.*\])$", llvm_error, re.MULTILINE)):
+        return None
+    name, *place = json.loads(found[2])
+    return InvalidProgram(Diagnostic(Place(*place), f"'{name}' op cannot be compiled: {found[1]}"))
+
+
 class Function(Builder):
     """A rule takes this and its op, and returns what the op's results became: one, a list, or None."""
 
@@ -50,6 +68,8 @@ class Function(Builder):
     def locate(self, op: Operation) -> None:
         self.op = op
         self.debug_suffix = self.unit.debug_suffix(self.source, op)
+        if op.name.startswith("llvm.") and (place := place_of(op)):
+            self.debug_suffix += f" ; from {json.dumps([op.name, place.file, place.line, place.column])}"
 
     def exported(self, value: SSAValue) -> Exported:
         if value not in self._values:

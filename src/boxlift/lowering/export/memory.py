@@ -157,22 +157,11 @@ def _subview(function: Function, op: memref.SubviewOp) -> Buffer:
     offsets = _mixed(function, op.static_offsets, op.offsets)
     sizes = _mixed(function, op.static_sizes, op.sizes)
     steps = _mixed(function, op.static_strides, op.strides)
-    if not len(offsets) == len(sizes) == len(steps) == len(source.sizes):
-        raise invalid(op, f"needs {len(source.sizes)} offsets, sizes and strides")
     strides = [function.multiply(*pair) for pair in zip(source.strides, steps, strict=True)]
-    kept = _kept_axes(op.static_sizes.get_values(), op.result.type.get_shape())
+    kept = op.kept_axes
     offset = source.position(function, offsets)
     view = replace(source, offset=offset, sizes=[sizes[i] for i in kept], strides=[strides[i] for i in kept])
     return _view(function, op, view)
-
-
-def _kept_axes(sizes: Sequence[float], result: Sequence[int]) -> list[int]:
-    """A subview may drop axes of size 1."""
-    kept: list[int] = []
-    for axis, size in enumerate(sizes):
-        if size != 1 or (len(kept) < len(result) and (result[len(kept)] == 1 or len(sizes) == len(result))):
-            kept.append(axis)
-    return kept
 
 
 def base_of(function: Function, source: SSAValue) -> Value:

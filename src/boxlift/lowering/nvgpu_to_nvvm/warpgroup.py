@@ -73,7 +73,8 @@ class _Operand:
         panel, column_bytes = divmod(column * self.element_bytes, self.span_bytes)
         if not (offset := (panel * self.panel_rows + row) * self.span_bytes + column_bytes):
             return self.descriptor
-        return conversion.value(llvm.AddOp(self.descriptor, conversion.constant(offset >> _UNIT_BITS)))
+        operands = [self.descriptor, conversion.constant(offset >> _UNIT_BITS)]
+        return conversion.value(llvm.AddOp.create(operands=operands, result_types=[i64]))
 
 
 @rule(nvgpu.WarpgroupMmaOp)

@@ -1,0 +1,112 @@
+"""Printing and parsing lose nothing, and bad text gets a located error."""
+
+import math
+import random
+import re
+import struct
+import time
+
+import pytest
+from support.command import ROOT
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    DenseIntOrFPElementsAttr,
+    FileLineColLoc,
+    FloatAttr,
+    IntAttr,
+    ModuleOp,
+    StringAttr,
+    VectorType,
+    bf16,
+    f16,
+    f32,
+    f64,
+)
+
+from boxlift.dialects import arith, op_class
+from boxlift.dialects.diagnostics import InvalidProgram, ProgramError
+from boxlift.dialects.text import MAX_SOURCE_CHARACTERS, parse_module, print_module
+from boxlift.errors import UnsupportedError
+from boxlift.lowering.pipeline import export_module
+
+EDGES = [0.0, -0.0, 0.1, 1 / 3, -2.5, 65504.0, 6e-8, math.inf, -math.inf, math.nan]
+
+
+def round_tripped(*ops):
+    function = func.FuncOp("f", ((), ()))
+    function.body.block.add_ops([*ops, func.ReturnOp()])
+    text = print_module(ModuleOp([function]), locations=True)
+    return list(parse_module(text).body.block.first_op.body.ops)[:-1]
+
+
+@pytest.mark.parametrize("scalar", [f16, bf16, f32, f64], ids=str)
+def test_float_constants_keep_their_bits(scalar):
+    numbers = EDGES + ([] if scalar == f16 else [1e-40, 3e38, 1e22])
+    numbers += [5e-324, struct.unpack("d", struct.pack("q", 0x3FF0000000000001))[0]] * (scalar == f64)
+    rounded = [FloatAttr(number, scalar).value.data for number in numbers]
+    lists = [[number] * 4 for number in rounded] + [rounded, [0.0, -0.0]]
+    values = [FloatAttr(number, scalar) for number in rounded]
+    values += [DenseIntOrFPElementsAttr.from_list(VectorType(scalar, [len(each)]), each) for each in lists]
+    assert [op.value for op in round_tripped(*map(arith.ConstantOp, values))] == values
+
+
+@pytest.mark.parametrize("file", ["a b.py", 'quo"te\\.py', "naïve/模型.py", "two\nlines", "<stdin>"])
+def test_locations_keep_their_file_names(file):
+    op = arith.ConstantOp(FloatAttr(1.0, f32))
+    op.location = FileLineColLoc(StringAttr(file), IntAttr(12), IntAttr(3))
+    assert round_tripped(op)[0].location == op.location
+
+
+def test_ops_are_found_by_name():
+    assert op_class("math.erfc").name == "math.erfc"
+    with pytest.raises(UnsupportedError, match=r"math\.gamma"):
+        op_class("math.gamma")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("func.func @f() {\n  %0 = arith.constant 1 : i32 }}", r"x:2:32: error: expected an operation"),
+        ('func.func @f() {\n  gpu.printf "open\n}', r"x:2:\d+: error: .*string literal"),
+        ("func.func @f(%x: !missing)", r"x:1:\d+: error: undefined symbol alias '!missing'"),
+        ("func.func @f(%x: !async.token)", r"x:1:18: error: the type '!async.token' is not supported"),
+        ("module {} loc(#later)", r"x:1:15: error: the location alias '#later' is never defined"),
+        ("module {} loc(#a)\n#a = loc(#a)", "nested more than 64 levels"),
+        ("module {" * 5000, "nested more than 64 levels"),
+        ("#a = " + "[" * 5000, "nested more than 64 levels"),
+        ("#a = dense<" + "[" * 5000, "nested too deeply"),
+        ("#a = dense<0> : vector<99999999999xi8>", "may have 4194304 elements"),
+        ("func.func @f() {\n  %0 = arith.constant 300 : i8\n}", "x:2:3: error: .*300"),
+        ("func.func @f() {\n  gpu.barrier\n}", "x:1:1: error: 'func.func' op .*terminator"),
+        ("func.func private @f()\nfunc.func private @f()", "[Rr]edefinition"),
+        (" " * (MAX_SOURCE_CHARACTERS + 1), "at most 16777216 characters"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_bad_text_is_refused_quickly_at_its_place(text, message):
+    start = time.process_time()
+    with pytest.raises(ProgramError, match=message):
+        parse_module(text, "x")
+    assert time.process_time() - start < 2
+
+
+def test_each_function_reports_its_first_error():
+    broken = "func.func @{}(%x: i32) {{\n" + "arith.extsi %x : i32 to i8\n" * 2 + "return\n}}\n"
+    with pytest.raises(InvalidProgram) as raised:
+        parse_module(broken.format("f") + broken.format("g"))
+    assert [each.place.line for each in raised.value.diagnostics] == [2, 7]
+
+
+def test_damaged_programs_compile_or_get_a_located_error():
+    words = re.findall(r"[\w.%!@#]+|\s+|.", re.sub("//.*", "", (ROOT / "examples/hang.mlir").read_text()))
+    places = [position for position, word in enumerate(words) if word.strip()]
+    generator, refused = random.Random(0), 0
+    for _ in range(150):
+        damaged = list(words)
+        damaged[generator.choice(places)] = generator.choice(["", "-1", words[generator.choice(places)]])
+        try:
+            export_module(parse_module("".join(damaged), "x"))
+        except ProgramError as error:
+            assert all(each.place.file == "x" for each in error.diagnostics)
+            refused += 1
+    assert refused > 100

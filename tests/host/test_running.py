@@ -1,0 +1,246 @@
+"""`boxlift run`: the runtime calls, and how a program stops."""
+
+import ctypes
+import re
+
+import pytest
+from support.command import ROOT, boxlift, fails, succeeds
+from support.stand_in import has_real_driver, on_stand_in
+
+from boxlift.dialects.text import parse_module
+from boxlift.host import open_platform, run_module
+
+RUN = ("run", "--device", "cpu", "-")
+MAP = (
+    "!nvgpu.tensormap.descriptor<tensor = memref<{}, 3>, "
+    "swizzle = none, l2promo = none, oob = zero, interleave = none>"
+)
+ROW_MAP = MAP.format("4xf32")
+ONE_THREAD = (
+    "blocks(%bx, %by, %bz) in (%gx = %c1, %gy = %c1, %gz = %c1) "
+    "threads(%tx, %ty, %tz) in (%sx = %c1, %sy = %c1, %sz = %c1)"
+)
+
+
+def program(*lines: str, after: str = "") -> str:
+    """The lines start at line 2. `%c0` to `%c16` are indices."""
+    constants = " ".join(f"%c{n} = arith.constant {n} : index" for n in range(17))
+    return "\n".join(
+        [f"func.func @main() {{ {constants}", *lines, 'vector.print str "end"', "return", "}", after]
+    )
+
+
+def describing(shape, strides, offset, scalar, box):
+    """Lines that make `%map` over a view whose layout is known only when the program runs."""
+    view = f"memref<{'?x' * len(shape)}{scalar}, strided<[{', '.join('?' * len(shape))}], offset: ?>>"
+    numbers = {*shape, *strides, offset, *box}
+
+    def names(values):
+        return ", ".join(f"%n{value}" for value in values)
+
+    tile = "x".join([*map(str, box), scalar])
+    return [
+        " ".join(f"%n{number} = arith.constant {number} : index" for number in numbers),
+        f"%flat = gpu.alloc () : memref<1024x{scalar}>",
+        f"%view = memref.reinterpret_cast %flat to offset: [%n{offset}], sizes: [{names(shape)}], "
+        f"strides: [{names(strides)}] : memref<1024x{scalar}> to {view}",
+        f"%any = memref.cast %view : {view} to memref<*x{scalar}>",
+        f"%map = nvgpu.tma.create.descriptor %any box[{names(box)}] "
+        f": memref<*x{scalar}> -> {MAP.format(tile)}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "offset", "scalar", "stride_bytes", "skipped_bytes"),
+    [
+        ((2, 2, 4), (8, 4, 1), 0, "f32", (16, 32), 0),
+        ((2, 3, 2, 16), (96, 32, 16, 1), 0, "i8", (16, 32, 96), 0),
+        ((2, 4), (8, 1), 0, "f32", (32,), 0),
+        ((2, 4), (8, 1), 4, "f32", (32,), 16),
+        ((2, 8), (8, 1), 0, "i16", (16,), 0),
+    ],
+)
+def test_a_map_has_the_memrefs_own_strides_and_offset(
+    shape, strides, offset, scalar, stride_bytes, skipped_bytes
+):
+    platform, encoded = open_platform("cpu"), []
+    emulator = platform.driver
+
+    class Spy:
+        def map_encoder(self, tiled, slot):
+            encoded.append(tiled)
+            return emulator.map_encoder(tiled, slot)
+
+    platform.driver = Spy()
+    run_module(parse_module(program(*describing(shape, strides, offset, scalar, shape))), platform)
+    (tiled,) = encoded
+    assert (tiled.dims, tiled.box.dims, tiled.stride_bytes) == (shape[::-1], shape[::-1], stride_bytes)
+    assert tiled.address % 256 == skipped_bytes
+
+
+LAUNCH_WITH_MAP = (
+    f"gpu.launch {ONE_THREAD} {{ nvgpu.tma.prefetch.descriptor %map : {ROW_MAP} gpu.terminator }}"
+)
+BUFFER = "%x = memref.alloc(%c4) : memref<?xf32>"
+DEVICE = "%d = gpu.alloc (%c2) : memref<?xf32>"
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (describing((2, 3), (3, 1), 0, "f32", (2, 4)), "STRIDE-16"),
+        (describing((4, 4), (1, 4), 0, "f32", (4, 4)), "INNER-STRIDE"),
+        (describing((2, 4), (4, 1), 1, "f32", (2, 4)), "ADDR-16"),
+        (
+            [
+                *describing((2, 4), (4, 1), 0, "f32", (2, 4))[:-1],
+                "%hidden = scf.execute_region -> memref<*xf32> { scf.yield %any : memref<*xf32> }",
+                f"%map = nvgpu.tma.create.descriptor %hidden box[%c4] : memref<*xf32> -> {ROW_MAP}",
+            ],
+            "BOX-RANK",
+        ),
+        (
+            [
+                *describing((8,), (1,), 0, "f32", (4,))[:-1],
+                "%size = arith.addi %c4, %c4 : index",
+                f"%map = nvgpu.tma.create.descriptor %any box[%size] : memref<*xf32> -> {ROW_MAP}",
+            ],
+            "BOX-TYPE",
+        ),
+        (
+            [
+                *describing((8,), (1,), 0, "f32", (4,)),
+                f"nvgpu.tma.destroy.descriptor %map : {ROW_MAP}",
+                LAUNCH_WITH_MAP,
+            ],
+            "has been destroyed",
+        ),
+        ([BUFFER, "%v = memref.load %x[%c4] : memref<?xf32>"], "index on axis 0 is 4, but its size is 4"),
+        ([BUFFER, *["memref.dealloc %x : memref<?xf32>"] * 2], "already freed"),
+        ([DEVICE, *["gpu.dealloc %d : memref<?xf32>"] * 2], "already freed"),
+        ([BUFFER, DEVICE, "gpu.memcpy %d, %x : memref<?xf32>, memref<?xf32>"], "must agree are 2 and 4"),
+        (["%n = arith.subi %c0, %c1 : index", "%x = memref.alloc(%n) : memref<?xf32>"], "a size is -1"),
+        (["%x = memref.alloc() : memref<1000000000x100000000xf32>"], "not enough memory"),
+        (["%q = arith.divui %c1, %c0 : index"], "divided by zero"),
+        (["%no = arith.constant false", 'cf.assert %no, "{braces} and all"'], r"\{braces\} and all"),
+        (
+            [f"gpu.launch {ONE_THREAD.replace('%gx = %c1', '%gx = %c0')} {{ gpu.terminator }}"],
+            "a grid must be",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_stops_the_program_at_its_line(lines, message):
+    outcome = boxlift(*RUN, stdin=program(*lines))
+    assert outcome.status == 1 and not outcome.out
+    assert re.match(rf"<stdin>:{len(lines) + 1}:\d+: error: .*{message}", outcome.err, re.DOTALL), outcome.err
+
+
+def test_an_error_unwinds_through_calls_and_endless_recursion_is_one():
+    callee = 'func.func @again() {\n call @again() : () -> ()\n vector.print str "back"\n return\n}'
+    outcome = boxlift(*RUN, stdin=program("call @again() : () -> ()", after=callee))
+    assert (outcome.status, outcome.out) == (1, "")
+    assert outcome.err.startswith("<stdin>:7:2: error: calls are nested more than")
+
+
+def test_a_kernel_cannot_reach_host_memory_that_is_not_registered():
+    lines = (
+        BUFFER,
+        f"gpu.launch {ONE_THREAD} {{",
+        "%v = memref.load %x[%c0] : memref<?xf32>",
+        'gpu.printf "%f" %v : f32',
+    )
+    error = fails(*RUN, stdin=program(*lines, "gpu.terminator }"))
+    assert (
+        error.startswith("error: out-of-bounds") and "<stdin>:4:" in error and "launch at <stdin>:3:" in error
+    )
+
+
+def test_no_check_lets_a_race_pass():
+    racy = (ROOT / "examples" / "barrier.mlir").read_text().replace("gpu.barrier", "")
+    assert fails(*RUN, stdin=racy).startswith("error: race")
+    assert "961" in succeeds(*RUN, "--no-check", stdin=racy)
+
+
+def test_the_entry_point_can_be_chosen():
+    text = program(after="func.func @other() -> f32 {\n %x = arith.constant 2.5 : f32\n return %x : f32\n}")
+    assert succeeds(*RUN, "--entry", "other", stdin=text) == "2.5\n"
+    assert "no function @third to run; the program defines @main, @other" in fails(
+        *RUN, "--entry", "third", stdin=text
+    )
+
+
+def test_foreign_functions_come_from_the_runtime_or_the_c_library():
+    call = "%x = arith.constant 8.0 : f64", "%y = call @{0}(%x) : (f64) -> f64", "vector.print %y : f64"
+
+    def text(name):
+        return program(*(line.format(name) for line in call), after=f"func.func private @{name}(f64) -> f64")
+
+    assert succeeds(*RUN, stdin=text("cbrt")) == "2\nend"
+    assert "<stdin>:3:6: error: 'func.call' op cannot be compiled: 'nothing' has no body" in fails(
+        *RUN, stdin=text("nothing")
+    )
+    assert "calls 'printF64' as (double) -> double" in fails(*RUN, stdin=text("printF64"))
+
+
+def test_a_program_may_encode_a_map_itself():
+    encoder = ", ".join(["!llvm.ptr", "i32", "i32", *["!llvm.ptr"] * 5, *["i32"] * 4])
+
+    def text(box):
+        return f"""
+    llvm.func @mgpuMemAlloc(i64, !llvm.ptr, i8) -> !llvm.ptr
+    llvm.func @mgpuTensorMapEncodeTiled({encoder})
+    llvm.func @main() -> i64 {{
+      %size = llvm.mlir.constant(128 : i64) : i64
+      %null = llvm.mlir.zero : !llvm.ptr
+      %no = llvm.mlir.constant(0 : i8) : i8
+      %none = llvm.mlir.constant(0 : i32) : i32
+      %one = llvm.mlir.constant(1 : i32) : i32
+      %width = llvm.mlir.constant({box} : i32) : i32
+      %map = llvm.call @mgpuMemAlloc(%size, %null, %no) : (i64, !llvm.ptr, i8) -> !llvm.ptr
+      %data = llvm.call @mgpuMemAlloc(%size, %null, %no) : (i64, !llvm.ptr, i8) -> !llvm.ptr
+      %dims = llvm.alloca %one x i64 : (i32) -> !llvm.ptr
+      %box = llvm.alloca %one x i32 : (i32) -> !llvm.ptr
+      %steps = llvm.alloca %one x i32 : (i32) -> !llvm.ptr
+      llvm.store %size, %dims : i64, !llvm.ptr
+      llvm.store %width, %box : i32, !llvm.ptr
+      llvm.store %one, %steps : i32, !llvm.ptr
+      llvm.call @mgpuTensorMapEncodeTiled(
+          %map, %none, %one, %data, %dims, %null, %box, %steps, %none, %none, %none, %none
+      ) : ({encoder}) -> ()
+      %word = llvm.load %map : !llvm.ptr -> i64
+      llvm.return %word : i64
+    }}"""
+
+    assert int(succeeds(*RUN, stdin=text(16))) != 0
+    assert "BOX-16" in fails(*RUN, stdin=text(12))
+
+
+@pytest.mark.skipif(has_real_driver(), reason="there is a driver")
+def test_without_a_driver_auto_emulates_and_cuda_says_why_not():
+    assert succeeds("run", "-", stdin=program()) == "end"
+    assert "driver" in fails("run", "--device", "cuda", "-", stdin=program())
+
+
+@on_stand_in
+def test_on_the_cuda_driver(cuda):
+    from support.stand_in_driver import exported
+
+    @exported(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_size_t)
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    type(cuda).cuMemcpy = copy
+    printed = succeeds("run", "--device", "cuda", ROOT / "examples" / "swizzled_load.mlir")
+    assert "row 3: 3 2 1 0 7 6 5 4" in printed and not cuda.crashes
+    ((tiled,),) = [launch.parameters for launch in cuda.launches]
+    assert (tiled.dims, tiled.stride_bytes, tiled.box.swizzle) == ((32, 8), (128,), 128)
+    assert cuda.calls.count("cuMemFree") == cuda.calls.count("cuMemAlloc") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("example", ["barrier", "swizzled_load", "pipelined_copy", "gemm"])
+def test_a_card_prints_what_the_emulator_does(example, capfd):
+    path = ROOT / "examples" / f"{example}.mlir"
+    run_module(parse_module(path.read_text()), open_platform("cuda"))
+    assert capfd.readouterr().out == succeeds("run", "--device", "cpu", path)
