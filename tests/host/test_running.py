@@ -183,6 +183,22 @@ def test_foreign_functions_come_from_the_runtime_or_the_c_library():
     assert "calls 'printF64' as (double) -> double" in fails(*RUN, stdin=text("printF64"))
 
 
+def test_c_prints_in_turn_with_the_runner(capfd):
+    declarations = r"""
+    llvm.func @printf(!llvm.ptr, ...) -> i32
+    llvm.mlir.global internal constant @format("<%d>\00")
+    func.func private @printMemref1dF32(memref<?xf32>) attributes {llvm.emit_c_interface}"""
+    lines = (
+        BUFFER,
+        "call @printMemref1dF32(%x) : (memref<?xf32>) -> ()",
+        "%format = llvm.mlir.addressof @format : !llvm.ptr",
+        "%n = arith.constant 7 : i32",
+        "llvm.call @printf(%format, %n) vararg(!llvm.func<i32 (ptr, ...)>) : (!llvm.ptr, i32) -> i32",
+    )
+    run_module(parse_module(program(*lines, after=declarations)), open_platform("cpu"))
+    assert capfd.readouterr().out.endswith("sizes = [4] strides = [1] data = \n[0,  0,  0,  0]\n<7>end")
+
+
 def test_a_program_may_encode_a_map_itself():
     encoder = ", ".join(["!llvm.ptr", "i32", "i32", *["!llvm.ptr"] * 5, *["i32"] * 4])
 

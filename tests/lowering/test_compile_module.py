@@ -84,6 +84,12 @@ def test_a_recipe_is_read_where_no_host_code_need_run():
     )
 
 
+def test_a_vast_formula_is_left_to_host_code():
+    doublings = "".join(f"%d{n + 1} = arith.addi %d{n}, %d{n} : index\n" for n in range(60))
+    text = LAUNCH.replace("%blocks = arith.ceildivui %rows,", f"{doublings}%blocks = arith.ceildivui %d60,")
+    assert compile_module(parse_module(text.replace("%rows", "%d0"))).recipes == ()
+
+
 def test_the_printed_module_gives_the_same_ptx_in_any_thread():
     module = parse_module(LAUNCH, "original.mlir")
     printed = print_module(module, locations=True)

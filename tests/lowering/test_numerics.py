@@ -223,7 +223,7 @@ def test_narrowing_rounds_once(target):
 @pytest.mark.parametrize("scalar", FLOATS)
 def test_conversions_and_selection(target, scalar):
     a = np.array([0, 1, -1, 2.5, -2.5, 100, -100, 0.99, 7, 8, 127, -128], FLOATS[scalar])
-    b = np.array([0, np.nan, 1, 2.5, -3, 1, 2, 3, np.inf, 8, 9, 10], FLOATS[scalar])
+    b = np.array([4, np.nan, 1, 2.5, -3, 1, 2, 3, np.inf, 8, 9, 10], FLOATS[scalar])
     whole, wide, mine = np.trunc(a.astype(np.float64)), a.astype(np.float64), vector(scalar)
     cases, wanted = [], []
     for name in INTEGERS:
@@ -245,6 +245,10 @@ def test_conversions_and_selection(target, scalar):
         (f"%c = math.isfinite %b : {mine}\n%r = arith.extui %c : {vector('i1')} to {vector('i8')}", "i8")
     )
     wanted.append(np.isfinite(other))
+    cases.append((f"%low = arith.negf %b : {mine}\n%r = math.clampf %a to [%low, %b] : {mine}", scalar))
+    wanted.append(np.maximum(np.minimum(wide, other), -other) + 0)
+    cases.append((f"%z = arith.subf %a, %a : {mine}\n%s, %r = math.sincos %z : {mine}", scalar))
+    wanted.append(np.ones(COUNT))
     for (text, _), found, expected in zip(cases, evaluate(target, a, b, scalar, cases), wanted, strict=True):
         assert_same(found, expected, text)
 

@@ -28,6 +28,37 @@ class ErfcOp(math.FloatingPointLikeUnaryMathOperation):
     traits = traits_def(Pure())
 
 
+@irdl_op_definition
+class SincosOp(IRDLOperation):
+    name = "math.sincos"
+    T: ClassVar = VarConstraint("T", math.floatingPointLike)
+
+    operand = operand_def(T)
+    fastmath = prop_def(FastMathFlagsAttr, default_value=FastMathFlagsAttr("none"))
+    sin = result_def(T)
+    cos = result_def(T)
+    traits = traits_def(Pure())
+
+    assembly_format = "$operand (`fastmath` `` $fastmath^)? attr-dict `:` type($operand)"
+
+
+@irdl_op_definition
+class ClampFOp(IRDLOperation):
+    name = "math.clampf"
+    T: ClassVar = VarConstraint("T", math.floatingPointLike)
+
+    value = operand_def(T)
+    least = operand_def(T)
+    most = operand_def(T)
+    fastmath = prop_def(FastMathFlagsAttr, default_value=FastMathFlagsAttr("none"))
+    result = result_def(T)
+    traits = traits_def(Pure())
+
+    assembly_format = (
+        "$value `to` ` ` `[` $least `,` $most `]` (`fastmath` `` $fastmath^)? attr-dict `:` type($result)"
+    )
+
+
 class _Classification(IRDLOperation):
     T: ClassVar = VarConstraint("T", math.floatingPointLike)
 
@@ -55,5 +86,5 @@ class _Classification(IRDLOperation):
         printer.print_attribute(self.operand.type)
 
 
-_CLASSIFICATIONS = [named(_Classification, f"math.is{kind}") for kind in ("nan", "inf", "finite")]
-MATH = Dialect("math", [*math.Math.operations, ErfcOp, *_CLASSIFICATIONS], [])
+_CLASSIFICATIONS = [named(_Classification, f"math.is{kind}") for kind in ("nan", "inf", "finite", "normal")]
+MATH = Dialect("math", [*math.Math.operations, ErfcOp, SincosOp, ClampFOp, *_CLASSIFICATIONS], [])

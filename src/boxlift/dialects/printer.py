@@ -106,6 +106,9 @@ class MlirPrinter(Printer):
         self.print_string(">")
 
     def print_float(self, value: float, type: AnyFloat) -> None:
+        if type.bitwidth > 64:  # xDSL holds these as doubles, and cannot pack them.
+            self.print_string(f"{value:.16e}")
+            return
         packed = type.pack((value,))
         if not math.isfinite(value):
             self.print_string(f"0x{packed[::-1].hex().upper()}")

@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 
 from xdsl.dialects import vector
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     BoolAttr,
     DenseArrayBase,
     IndexType,
@@ -13,12 +14,14 @@ from xdsl.dialects.builtin import (
     MemRefType,
     StringAttr,
     VectorType,
+    i1,
     i64,
 )
 from xdsl.dialects.vector import BitcastOp, BroadcastOp, InsertOp, ReductionOp
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     AnyAttr,
+    EqAttrConstraint,
     IRDLOperation,
     VarConstraint,
     irdl_attr_definition,
@@ -26,6 +29,7 @@ from xdsl.irdl import (
     operand_def,
     opt_operand_def,
     opt_prop_def,
+    prop_def,
     result_def,
     traits_def,
     var_operand_def,
@@ -35,7 +39,7 @@ from xdsl.printer import Printer
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 from xdsl.utils.exceptions import ParseError
 
-from boxlift.dialects.definitions import IN_DICTIONARY, BracketedChoice, Value, require
+from boxlift.dialects.definitions import IN_DICTIONARY, BracketedChoice, Value, require, shape_of
 from boxlift.dialects.memref import require_indices
 from boxlift.dialects.printer import show
 
@@ -195,6 +199,103 @@ class StepOp(IRDLOperation):
     assembly_format = "attr-dict `:` type($result)"
 
 
+def numbers(listed: ArrayAttr[IntegerAttr]) -> list[int]:
+    return [each.value.data for each in listed]
+
+
+@irdl_op_definition
+class ConstantMaskOp(IRDLOperation):
+    name = "vector.constant_mask"
+
+    mask_dim_sizes = prop_def(ArrayAttr[IntegerAttr])
+    result = result_def(VectorType.constr(EqAttrConstraint(i1)))
+    traits = traits_def(Pure())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        properties = {"mask_dim_sizes": parser.parse_attribute()}
+        parser.parse_punctuation(":")
+        return cls.create(result_types=[parser.parse_type()], properties=properties)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {numbers(self.mask_dim_sizes)} : {show(self.result.type)}")
+
+
+@irdl_op_definition
+class TransposeOp(IRDLOperation):
+    name = "vector.transpose"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    source = operand_def(VectorType.constr(T))
+    permutation = prop_def(DenseArrayBase.constr(i64))
+    result = result_def(VectorType.constr(T))
+    traits = traits_def(Pure())
+
+    assembly_format = "$source `,` $permutation attr-dict `:` type($source) `to` type($result)"
+
+    def verify_(self) -> None:
+        shape, order = shape_of(self.source.type) or (), self.permutation.get_values()
+        require(sorted(order) == list(range(len(shape))), "needs a permutation of its input's axes")
+        require(
+            self.result.type.get_shape() == tuple(shape[axis] for axis in order), "has a wrong result shape"
+        )
+
+
+def _verify_slice(whole: Attribute, offsets: list[int], sizes: Sequence[int], strides: list[int]) -> None:
+    shape = shape_of(whole) or ()
+    require(set(strides) <= {1}, "takes only strides of 1")
+    require(len(offsets) == len(sizes) <= len(shape), "needs one offset for each axis that it slices")
+    for offset, size, extent in zip(offsets, sizes, shape, strict=False):
+        require(0 <= offset <= extent - size, f"has a slice of {size} at {offset} on an axis of {extent}")
+
+
+@irdl_op_definition
+class ExtractStridedSliceOp(IRDLOperation):
+    name = "vector.extract_strided_slice"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+
+    source = operand_def(VectorType.constr(T))
+    offsets = prop_def(ArrayAttr[IntegerAttr])
+    sizes = prop_def(ArrayAttr[IntegerAttr])
+    strides = prop_def(ArrayAttr[IntegerAttr])
+    result = result_def(VectorType.constr(T))
+    traits = traits_def(Pure())
+    irdl_options = (IN_DICTIONARY,)
+
+    assembly_format = "$source attr-dict `:` type($source) `to` type($result)"
+
+    def verify_(self) -> None:
+        sizes = numbers(self.sizes)
+        _verify_slice(self.source.type, numbers(self.offsets), sizes, numbers(self.strides))
+        rest = (shape_of(self.source.type) or ())[len(sizes) :]
+        require(self.result.type.get_shape() == (*sizes, *rest), "has a wrong result shape")
+
+
+@irdl_op_definition
+class InsertStridedSliceOp(IRDLOperation):
+    name = "vector.insert_strided_slice"
+    T: ClassVar = VarConstraint("T", AnyAttr())
+    V: ClassVar = VarConstraint("V", VectorType.constr(T))
+
+    source = operand_def(VectorType.constr(T))
+    dest = operand_def(V)
+    offsets = prop_def(ArrayAttr[IntegerAttr])
+    strides = prop_def(ArrayAttr[IntegerAttr])
+    result = result_def(V)
+    traits = traits_def(Pure())
+    irdl_options = (IN_DICTIONARY,)
+
+    assembly_format = "$source `,` $dest attr-dict `:` type($source) `into` type($dest)"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        part, whole = shape_of(self.source.type) or (), shape_of(self.dest.type) or ()
+        return (1,) * (len(whole) - len(part)) + part
+
+    def verify_(self) -> None:
+        _verify_slice(self.dest.type, numbers(self.offsets), self.sizes, numbers(self.strides))
+
+
 @irdl_op_definition
 class ShapeCastOp(IRDLOperation):
     name = "vector.shape_cast"
@@ -290,6 +391,10 @@ _OURS: list[type[Operation]] = [
     SplatOp,
     FromElementsOp,
     StepOp,
+    ConstantMaskOp,
+    TransposeOp,
+    ExtractStridedSliceOp,
+    InsertStridedSliceOp,
     ShapeCastOp,
     ExtractElementOp,
     InsertElementOp,

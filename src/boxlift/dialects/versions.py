@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects import arith as xdsl_arith
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IndexType, IntegerAttr, MemRefType, i1, i32, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.irdl import IRDLOperation
 
 from boxlift.dialects import arith, later_ops, memref
 from boxlift.dialects.definitions import named
-from boxlift.dialects.nvvm.mbarrier import mbarrier_op
+from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER, mbarrier_op
 from boxlift.dialects.nvvm.threads import Bare
 from boxlift.dialects.printer import show
 from boxlift.errors import UnsupportedError
@@ -166,6 +166,23 @@ def _store_without_hint(op: Operation) -> Sequence[Operation]:
     return [op]
 
 
+@_upgrades("nvvm.cp.async.bulk.tensor.shared.cluster.global")
+def _load_to_shared(op: Operation) -> Sequence[Operation]:
+    """LLVM 22 casts the destination to the cluster's address space, of which the CTA's own is a part."""
+    if op.operands and isinstance(op.operands[0], OpResult):
+        cast = op.operands[0].op
+        if cast.name == "llvm.addrspacecast" and cast.operand_types == (SHARED_POINTER,):
+            op.operands[0] = cast.operands[0]
+    return [op]
+
+
+@_upgrades("llvm.mlir.global")
+def _without_visibility(op: Operation) -> Sequence[Operation]:
+    """Nothing links to a program, and xDSL would print it in a form that MLIR refuses."""
+    op.properties.pop("visibility_", None)
+    return [op]
+
+
 @_upgrades("nvvm.barrier")
 def _barrier_without_reduction(op: Operation) -> Sequence[Operation]:
     if (sizes := _segments(op))[2:] == [0]:
@@ -210,8 +227,18 @@ def _expand_with_shape(op: Operation) -> Sequence[Operation]:
     return [op]
 
 
-@_upgrades("vector.shuffle")
-def _dense_mask(op: Operation) -> Sequence[Operation]:
-    if isinstance(mask := op.properties.get("mask"), ArrayAttr):
-        op.properties["mask"] = DenseArrayBase.from_list(i64, [lane.value.data for lane in mask])
+@_upgrades("vector.shuffle", "vector.transpose")
+def _dense_list(op: Operation) -> Sequence[Operation]:
+    for key in ("mask", "permutation"):
+        if isinstance(numbers := op.properties.get(key), ArrayAttr):
+            op.properties[key] = DenseArrayBase.from_list(i64, [each.value.data for each in numbers])
+    return [op]
+
+
+@_upgrades("vector.constant_mask")
+def _plain_list(op: Operation) -> Sequence[Operation]:
+    if isinstance(sizes := op.properties.get("mask_dim_sizes"), DenseArrayBase):
+        op.properties["mask_dim_sizes"] = ArrayAttr(
+            IntegerAttr(int(each), i64) for each in sizes.get_values()
+        )
     return [op]

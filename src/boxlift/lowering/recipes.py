@@ -1,5 +1,8 @@
 """Reads off a host function how to launch its kernel, so that the runtime need not run host code."""
 
+import itertools
+from collections.abc import Iterator
+
 from xdsl.dialects import func
 from xdsl.dialects.builtin import DYNAMIC_INDEX, FloatAttr, MemRefType
 from xdsl.ir import BlockArgument, OpResult, SSAValue
@@ -36,7 +39,8 @@ _OPERATORS = {
     "arith.maxui": Operator.MAXIMUM,
     "arith.maxsi": Operator.MAXIMUM,
 }
-_MAX_FORMULA_DEPTH = 32
+_MAX_FORMULA_TERMS = 200
+"""A value that is used twice counts twice, so a few ops can stand for a vast formula."""
 
 
 class _NeedsHostCode(Exception):
@@ -107,17 +111,18 @@ def _array_argument(value: SSAValue) -> int:
     return _argument(value)
 
 
-def _formula(value: SSAValue, depth: int = 0) -> Formula:
+def _formula(value: SSAValue, terms: Iterator[int] | None = None) -> Formula:
+    terms = terms or itertools.count()
     if not isinstance(value, OpResult):
         return Argument(_argument(value))
     if (constant := constant_integer(value)) is not None:
         return constant
     op = value.op
-    if depth < _MAX_FORMULA_DEPTH:
+    if next(terms) < _MAX_FORMULA_TERMS:
         if op.name in _OPERATORS:
-            return Arithmetic(_OPERATORS[op.name], *(_formula(each, depth + 1) for each in op.operands))
+            return Arithmetic(_OPERATORS[op.name], *(_formula(each, terms) for each in op.operands))
         if op.name in ("arith.index_cast", "arith.index_castui"):
-            return _formula(op.operands[0], depth + 1)
+            return _formula(op.operands[0], terms)
     if op.name == "memref.dim" and (axis := constant_integer(op.operands[1])) is not None:
         return Size(_array_argument(op.operands[0]), axis)
     raise _NeedsHostCode

@@ -9,8 +9,10 @@ gpu.module @m {
 
   // CHECK: .version 8.0
   // CHECK: .target sm_90a
+  // CHECK: .maxnreg 168
   // CHECK: .shared .align 1024 .b8 smem[4096];
-  gpu.func @k(%map: !llvm.ptr, %n: i32, %mask: i16, %hint: i64, %p: i1, %out: !llvm.ptr) kernel {
+  gpu.func @k(%map: !llvm.ptr, %n: i32, %mask: i16, %hint: i64, %p: i1, %out: !llvm.ptr) kernel
+      attributes {nvvm.maxnreg = 168 : i32} {
     %s = llvm.mlir.addressof @smem : !llvm.ptr<3>
     // MLIR: nvvm.mbarrier.init.shared %s, %n, predicate = %p : !llvm.ptr<3>, i32, i1
     // CHECK: @%p{{[0-9]+}} mbarrier.init.shared::cta.b64 [

@@ -64,6 +64,25 @@ func.func @main() {
   %changed = vector.insert %seven, %both[%c1, 1] : f16 into vector<2x2xf16>
   vector.print %changed : vector<2x2xf16>
 
+  // CHECK-NEXT: ( ( 1, 3 ), ( 5, 7 ), ( 5, 9 ) )
+  %columns = vector.transpose %rows, [1, 0] : vector<2x3xi32> to vector<3x2xi32>
+  %top = vector.extract %rows[0] : vector<3xi32> from vector<2x3xi32>
+  %pair = vector.extract_strided_slice %top {offsets = [1], sizes = [2], strides = [1]} : vector<3xi32> to vector<2xi32>
+  %patched = vector.insert_strided_slice %pair, %columns {offsets = [2, 0], strides = [1]} : vector<2xi32> into vector<3x2xi32>
+  vector.print %patched : vector<3x2xi32>
+
+  // CHECK-NEXT: ( ( 1, 1, 0 ), ( 0, 0, 0 ) )
+  %fixed = vector.constant_mask [1, 2] : vector<2x3xi1>
+  vector.print %fixed : vector<2x3xi1>
+
+  // CHECK-NEXT: ( 0, 1, 2, 3 )
+  %iota = vector.step : vector<4xindex>
+  vector.print %iota : vector<4xindex>
+
+  // CHECK-NEXT: ( -1, 0 )
+  %built = vector.from_elements %pad, %zero : vector<2xi32>
+  vector.print %built : vector<2xi32>
+
   // The first row of numbers @ numbers.T, converted to f32 on the way.
   // CHECK-NEXT: ( 14, 38, 62 )
   %floats = memref.alloc() : memref<3x4xf32>

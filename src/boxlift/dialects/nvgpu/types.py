@@ -16,6 +16,9 @@ from boxlift.dialects.spaces import WORKGROUP
 from boxlift.hopper.swizzle import SWIZZLE_SPANS
 from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, L2_PROMOTIONS, Box
 
+MAX_MATRIX_EXTENT = 4096
+"""More than shared memory holds. A product is unrolled, so its size must be bounded."""
+
 
 def _parse_fields(
     parser: AttrParser, fields: Mapping[str, Callable[[], Attribute]], defaults: Mapping[str, Attribute]
@@ -170,6 +173,13 @@ class WarpgroupAccumulatorType(ParametrizedAttribute, TypeAttribute):
     name = "nvgpu.warpgroup.accumulator"
 
     fragmented: VectorType
+
+    def verify(self) -> None:
+        largest = max(self.fragmented.get_shape(), default=0)
+        require(
+            largest <= MAX_MATRIX_EXTENT,
+            f"a matrix may have extents up to {MAX_MATRIX_EXTENT}, not {largest}",
+        )
 
     @classmethod
     def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:

@@ -7,6 +7,7 @@ from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, opt_prop_d
 from boxlift.dialects.definitions import IN_DICTIONARY, Value, require
 from boxlift.dialects.nvgpu.tma import verify_map
 from boxlift.dialects.nvgpu.types import (
+    MAX_MATRIX_EXTENT,
     TensorMapDescriptorType,
     WarpgroupAccumulatorType,
     WarpgroupDescriptorType,
@@ -144,6 +145,7 @@ class WarpgroupMmaOp(IRDLOperation):
         require(m % WGMMA_M == 0, f"needs a multiple of {WGMMA_M} rows, but has {m}")
         step = WGMMA_K_BYTES // self.element_bytes
         require(k > 0 and k % step == 0, f"needs K to be a multiple of {step}, but it is {k}")
+        require(k <= MAX_MATRIX_EXTENT, f"may have K up to {MAX_MATRIX_EXTENT}, but it is {k}")
         require(self.element_bytes == 2 or not self.transpose_b, "can transpose only f16 and bf16")
         require(self.wait_group is None or self.wait_group.value.data >= 0, "has a negative waitGroup")
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import MemRefType, UnrankedMemRefType
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, UnrankedMemRefType
 from xdsl.ir import Attribute, Operation
 
 from boxlift.dialects import gpu, nvgpu
@@ -159,6 +159,11 @@ class _DeviceUnit(Unit):
             if min(x, y, z) < 1 or x * y * z > limits.MAX_BLOCK_THREADS:
                 raise invalid(kernel, f"needs 1 to {limits.MAX_BLOCK_THREADS} threads, not {x} x {y} x {z}")
             attributes += f' "nvvm.reqntid"="{x},{y},{z}"'
+        for bound in ("nvvm.maxnreg", "nvvm.minctasm"):
+            if isinstance(number := kernel.attributes.get(bound), IntegerAttr):
+                if not 0 < number.value.data <= 255:
+                    raise invalid(kernel, f"needs {bound} to be 1 to 255, not {number.value.data}")
+                attributes += f' "{bound}"="{number.value.data}"'
         self.add_function(f"ptx_kernel void @{entry.name}({listed(parameters)}) {attributes}", function)
 
     def _declared_buffer(self, function: Function, buffer: Attribute) -> Buffer:

@@ -28,7 +28,12 @@ _LIBRARY = {
     "llvm.frem": "fmod",
 }
 # Bits of `llvm.is.fpclass`.
-_CLASSES = {"math.isnan": 0b11, "math.isinf": 0b10_0000_0100, "math.isfinite": 0b01_1111_1000}
+_CLASSES = {
+    "math.isnan": 0b11,
+    "math.isinf": 0b10_0000_0100,
+    "math.isfinite": 0b01_1111_1000,
+    "math.isnormal": 0b01_0000_1000,
+}
 
 
 def _lane_by_lane(
@@ -57,6 +62,22 @@ def _defined_at_the_edge(function: Function, op: Operation) -> Value:
 
 @rule(*_LIBRARY)
 def _library(function: Function, op: Operation) -> Value:
+    return _call_library(function, op, _LIBRARY[op.name])
+
+
+@rule("math.sincos")
+def _sine_and_cosine(function: Function, op: Operation) -> list[Value]:
+    return [_call_library(function, op, name) for name in ("sin", "cos")]
+
+
+@rule("math.clampf")
+def _clamp(function: Function, op: Operation) -> Value:
+    require_arithmetic_floats(op)
+    value, least, most = function.values(op.operands)
+    return intrinsic(function, "maximum", [intrinsic(function, "minimum", [value, most]), least])
+
+
+def _call_library(function: Function, op: Operation, name: str) -> Value:
     require_arithmetic_floats(op)
     result = function.result_of(op)
     working = result if scalar_of(result) == "double" else with_scalar(result, "float")
@@ -64,7 +85,6 @@ def _library(function: Function, op: Operation) -> Value:
         function.convert("sitofp" if scalar_of(each.type).startswith("i") else "fpext", each, working)
         for each in function.values(op.operands)
     ]
-    name = _LIBRARY[op.name]
     value = _lane_by_lane(function, arguments, lambda each: function.unit.math_function(function, name, each))
     return function.convert("fptrunc", value, result)
 

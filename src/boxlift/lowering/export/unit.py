@@ -21,12 +21,17 @@ from xdsl.ir import Attribute, Operation
 
 from boxlift.dialects import memref
 from boxlift.dialects.diagnostics import invalid
+from boxlift.dialects.printer import show
+from boxlift.dialects.spaces import is_shared
 from boxlift.errors import UnsupportedError
+from boxlift.hopper.limits import MAX_SHARED_BYTES
 from boxlift.lowering.export.buffers import Buffer
 from boxlift.lowering.export.builder import Integer, Value, listed, quoted
 from boxlift.lowering.export.function import Function, blaming
 from boxlift.lowering.export.types import constant, dense_literals, llvm_type, pointer_type, size_bytes
 from boxlift.lowering.symbols import nearest_table, symbol_name, symbols_of, unique_name
+
+MAX_GLOBAL_BYTES = 2**30
 
 
 def result_type(types: Sequence[Attribute]) -> str:
@@ -162,6 +167,9 @@ def storage_of(buffer: MemRefType) -> tuple[str, int]:
     """The LLVM array that holds a buffer of static shape, and the alignment that it gets at least."""
     count = math.prod(buffer.get_shape())
     element_bytes = size_bytes(buffer.element_type)
+    most = MAX_SHARED_BYTES if is_shared(buffer.memory_space) else MAX_GLOBAL_BYTES
+    if count * element_bytes > most:
+        raise UnsupportedError(f"{show(buffer)} takes {count * element_bytes} bytes, and may take {most}")
     # Buffers of i64 are most often mbarriers. Others may be read in 16-byte vectors.
     alignment = element_bytes if count * element_bytes < 16 or buffer.element_type == i64 else 16
     return f"[{count} x {llvm_type(buffer.element_type)}]", max(alignment, element_bytes)

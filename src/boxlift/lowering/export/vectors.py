@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from xdsl.dialects import vector as xdsl_vector
 from xdsl.dialects.builtin import DYNAMIC_INDEX, AffineMapAttr, IntegerAttr, MemRefType, VectorType
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -195,11 +196,16 @@ def _step(function: Function, op: Operation) -> Value:
     return Value(result, f"<{listed([i64(lane) for lane in range(lanes(result))])}>")
 
 
-@rule("vector.create_mask")
+@rule("vector.create_mask", vector.ConstantMaskOp)
 def _create_mask(function: Function, op: Operation) -> Value:
     shape = _shape(op.results[0].type)
     count, mask = lanes(function.result_of(op)), Value(function.result_of(op), "splat (i1 true)")
-    for positions, bound in zip(np.indices(shape), function.values(op.operands), strict=False):
+    bounds = (
+        map(i64, vector.numbers(op.mask_dim_sizes))
+        if isinstance(op, vector.ConstantMaskOp)
+        else function.values(op.operands)
+    )
+    for positions, bound in zip(np.indices(shape), bounds, strict=False):
         steps = Value(f"<{count} x i64>", f"<{listed([i64(int(each)) for each in positions.flat])}>")
         mask = function.binary(
             "and", mask, function.compare("icmp slt", steps, _splat(function, bound, count))
@@ -218,12 +224,40 @@ def _broadcast(function: Function, op: Operation) -> Value:
     source, count = function.value(op.operands[0]), lanes(function.result_of(op))
     if not lanes(source.type):
         return _splat(function, source, count)
-    sources = np.arange(lanes(source.type)).reshape(_shape(op.operands[0].type))
     try:
-        mask = np.broadcast_to(sources, _shape(op.results[0].type))
+        mask = np.broadcast_to(_lane_numbers(op.operands[0].type), _shape(op.results[0].type))
     except ValueError:
         raise invalid(op, "has a source that does not broadcast to its result") from None
     return function.shuffle(source, None, mask.ravel().tolist())
+
+
+def _lane_numbers(value_type: Attribute) -> NDArray[Any]:
+    return np.arange(lanes(llvm_type(value_type))).reshape(_shape(value_type))
+
+
+def _window(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+
+
+@rule(vector.TransposeOp)
+def _transpose(function: Function, op: vector.TransposeOp) -> Value:
+    mask = _lane_numbers(op.source.type).transpose(op.permutation.get_values())
+    return function.shuffle(function.value(op.source), None, mask.ravel().tolist())
+
+
+@rule(vector.ExtractStridedSliceOp)
+def _extract_slice(function: Function, op: vector.ExtractStridedSliceOp) -> Value:
+    mask = _lane_numbers(op.source.type)[_window(vector.numbers(op.offsets), vector.numbers(op.sizes))]
+    return function.shuffle(function.value(op.source), None, mask.ravel().tolist())
+
+
+@rule(vector.InsertStridedSliceOp)
+def _insert_slice(function: Function, op: vector.InsertStridedSliceOp) -> Value:
+    part, whole = function.values(op.operands)
+    mask = _lane_numbers(op.dest.type)
+    mask[_window(vector.numbers(op.offsets), op.sizes)] = mask.size + _lane_numbers(op.source.type)
+    widened = _overwritten(function, Value(whole.type, "poison"), part, 0)
+    return function.shuffle(whole, widened, mask.ravel().tolist())
 
 
 @rule("vector.shuffle")
