@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/permuted_multiply.py
@@ -15,6 +15,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/emulator.py
 
 # Installs nothing: it runs this checkout with the packages that $(PYTHON) already has.
 gpu-check:

@@ -1,6 +1,7 @@
 """`boxlift emulate`: runs a PTX file on the emulator, with arguments from the command line."""
 
 import dataclasses
+import mmap
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,6 @@ from boxlift.errors import InputError
 from boxlift.hopper.elements import Element
 from boxlift.hopper.tensor_map import TensorMap
 
-_ALLOCATION_ALIGNMENT_BYTES = 256
 _ELEMENTS = {str(element): element for element in Element}
 _ARGUMENTS_HELP = (
     "One for each .param: a scalar such as i32:7 or f32:1.5; null; x.npy for a pointer; "
@@ -107,15 +107,10 @@ def _argument(text: str, arrays: dict[Path, Any]) -> Any:
 
 
 def _load(path: Path) -> Any:
-    """Row-major, and aligned as the GPU's allocator would align it."""
+    """Row-major, and on a page of its own, so that it is aligned as a GPU's allocations are."""
     with path.open("rb") as stream:
         values = np.lib.format.read_array(stream)
-    raw = np.zeros(values.nbytes + _ALLOCATION_ALIGNMENT_BYTES, np.uint8)
-    start = -raw.ctypes.data % _ALLOCATION_ALIGNMENT_BYTES
-    # Going through a memoryview makes the array an allocation of its own, so the padding is out of bounds.
-    own = np.frombuffer(
-        bytearray() if not values.nbytes else raw.data[start : start + values.nbytes], np.uint8
-    )
+    own = np.frombuffer(mmap.mmap(-1, max(values.nbytes, 1)), np.uint8, values.nbytes)
     array = own.view(values.dtype.newbyteorder("=")).reshape(values.shape)
     array[...] = values
     return array

@@ -25,7 +25,7 @@ from boxlift.emulator.check.unwritten import Encountered
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.ptx.types import Array, packed, unpacked
 from boxlift.emulator.report import Mention, Site
-from boxlift.errors import FaultKind
+from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.fragments import WARPGROUP_THREADS
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ class Checker:
         self.exits = np.zeros_like(self.visits)
         self.map_fences: list[tuple[Array, Array, int]] = []
         """Addresses by cluster, the lanes that fenced them, and when."""
+        self.postponed: KernelFault | None = None
         self.careful = False
         """Whether the running instruction is being run both ways."""
         self.imagining = False
@@ -159,7 +160,9 @@ class Checker:
 
     def meet_in_groups(self, lanes: Array, keys: Array) -> None:
         groups, choice = np.unique(keys, return_inverse=True)
-        rows = np.stack([self.release(lanes[choice == index]) for index in range(len(groups))])
+        rows = np.empty((len(groups), len(self.clocks.own)), np.int32)
+        for index in range(len(groups)):
+            rows[index] = self.release(lanes[choice == index])
         self.clocks = self.clocks.assigned(lanes, rows, choice)
 
     def fence(self, lanes: Array, source: Kind, target: Kind) -> None:
@@ -218,7 +221,9 @@ class Checker:
                     np.maximum(self.exits[rank], self.release(leaving), out=self.exits[rank])
 
     def finish(self, cohort: Cohort) -> None:
-        for rank, agent in np.argwhere(self.visits > self.exits)[:1].tolist():
+        if self.postponed:
+            raise self.postponed
+        for rank, agent in np.argwhere(self.visits > self.exits)[-1:].tolist():
             kind = agent // self.geometry.lanes
             if agent >= self.first_barrier_column:
                 what, fix = (
@@ -266,19 +271,21 @@ class Checker:
     # Unwritten shared memory
 
     def as_read(self, strand: Strand, units: Array, values: Array) -> Array:
-        """The values that a load gives: in its second run, unwritten bytes are inverted."""
-        unwritten = self.shared.unwritten.view(values.dtype).take(units)
-        if not unpacked(unwritten, _BYTE).any():
+        """The values that a load from shared memory gives."""
+        flips = self.shared.unwritten.reshape(-1, values.itemsize).take(units, axis=0)
+        if self.imagining and flips.any():
+            column, byte = np.argwhere(flips.reshape(-1, values.itemsize))[0].tolist()
+            where = strand.cohort.name_shared(int(units.flat[column]) * values.itemsize + byte)
+            self.origin = Mention(strand.op.site, f"loads {where}, which holds no defined value")
+        return self.doubted(values, flips)
+
+    def doubted(self, values: Array, flips: Array) -> Array:
+        """In the second run of a load, the bits that are in doubt are inverted."""
+        if not flips.any():
             return values
         if not self.careful:
             raise Encountered
-        if not self.imagining:
-            return values
-        flips = unpacked(unwritten, _BYTE)
-        column, byte = np.argwhere(flips.reshape(-1, values.itemsize))[0].tolist()
-        where = strand.cohort.name_shared(int(units.flat[column]) * values.itemsize + byte)
-        self.origin = Mention(strand.op.site, f"loads {where}, which nothing has written")
-        return packed(unpacked(values, _BYTE) ^ flips).view(values.dtype)
+        return packed(unpacked(values, _BYTE) ^ flips).view(values.dtype) if self.imagining else values
 
     def taint(self, strand: Strand, units: Array, alternatives: Array) -> None:
         """Bytes that a store would have given other values count as unwritten."""

@@ -36,6 +36,8 @@ class Kind(IntEnum):
     """Its mbarrier.init operations, which have a fence of their own."""
     PROGRESS = 9
     """How far it has run. Even a relaxed arrival tells that."""
+    WGMMA = 10
+    """Its own warp's part in wgmmas."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ class Clocks:
 
     def joined(self, lanes: Array, now: int) -> Array:
         """All that any of the lanes knows."""
-        clock: Array = self.rows[self.views(lanes)].max(axis=0)
+        first, *others = self.views(lanes).tolist()
+        clock: Array = self.rows[first].copy()
+        for view in others:
+            np.maximum(clock, self.rows[view], out=clock)
         size = len(Kind) * self.lanes
         theirs, own = clock[:size].reshape(len(Kind), -1), self.own[:size].reshape(len(Kind), -1)
         chosen = lanes if lanes[-1] - lanes[0] >= len(lanes) else slice(lanes[0], lanes[-1] + 1)
@@ -83,10 +88,13 @@ class Clocks:
         return self.assigned(lanes, change(self.rows[views]), np.searchsorted(views, self.view[lanes]))
 
     def assigned(self, lanes: Array, rows: Array, choice: Array | int) -> Clocks:
+        """Each of the new rows must be some lane's choice."""
+        if len(lanes) == self.lanes:
+            return Clocks(self.lanes, rows, np.zeros_like(self.view) + choice, self.own)
         view = self.view.copy()
         view[lanes] = len(self.rows) + choice
         used = np.bincount(view, minlength=len(self.rows) + len(rows)) > 0
-        kept = np.concatenate([self.rows[used[: len(self.rows)]], rows[used[len(self.rows) :]]])
+        kept = np.concatenate([self.rows[used[: len(self.rows)]], rows])
         return Clocks(self.lanes, kept, (np.cumsum(used) - 1)[view], self.own)
 
     def advanced(self, kind: Kind, lanes: Array, times: Array | int) -> Clocks:

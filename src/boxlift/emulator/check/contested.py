@@ -1,5 +1,6 @@
 """Finds the bytes of global memory that one party writes and another touches."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ def find_contested(log: GlobalLog) -> Contested | None:
     highs = np.maximum.accumulate(highs)
     bounds = np.array([entry.footprint.bounds for entry in log.entries])
     before = np.searchsorted(lows, bounds[:, 1]) - 1
-    entries = [log.entries[index] for index in np.flatnonzero((before >= 0) & (highs[before] > bounds[:, 0]))]
+    entries = list(compress(log.entries, (before >= 0) & (highs[before] > bounds[:, 0])))
     runs = [_runs(entry, log.geometry) for entry in entries]
     writes = np.repeat([entry.access.writes for entry in entries], [len(starts) for starts, _, _ in runs])
     starts, stops, parties = map(np.concatenate, zip(*runs, strict=True))

@@ -45,6 +45,7 @@ class Entry:
     agent: Kind | int
     """A kind of column, of which each lane has its own; or one column for all."""
     values: Array | None
+    repeated: bool
 
     @property
     def strong(self) -> bool:
@@ -77,7 +78,9 @@ class GlobalLog:
     def __init__(self, geometry: Geometry, memory: GlobalMemory) -> None:
         self.geometry = geometry
         self.memory = memory
-        self.entries: list[Entry] = []
+        self.entries: dict[Entry, None] = {}
+        """In order."""
+        self._repeats: dict[tuple[object, ...], Entry] = {}
         self.fences: list[Fence] = []
 
     def record(
@@ -94,6 +97,15 @@ class GlobalLog:
         if checker.imagining:
             return
         time = checker.tick(strand) if agent is Kind.THREAD else checker.now
-        self.entries.append(
-            Entry(footprint, access, strand.op.site, cohort.clusters, time, checker.clocks, agent, values)
-        )
+        arrays = footprint.bases, footprint.offsets, footprint.lanes, footprint.rows
+        pattern = hash(tuple(None if each is None else each.tobytes() for each in arrays))
+        key = id(strand.op), id(cohort.clusters), pattern, footprint.width, access
+        # Of a loop's repeats of one access, the first and the last show every race that the others would.
+        # Those of a strong access all stay, as they may be what orders other accesses.
+        if earlier := self._repeats.get(key):
+            footprint = earlier.footprint
+            if earlier.repeated and not access.strong:
+                del self.entries[earlier]
+        site, clocks = strand.op.site, checker.clocks
+        entry = Entry(footprint, access, site, cohort.clusters, time, clocks, agent, values, bool(earlier))
+        self.entries[entry], self._repeats[key] = None, entry

@@ -198,6 +198,15 @@ class Phases:
         if history.last:
             checker.acquire(lanes, history.last.clock)
 
+    def miss(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
+        """A wait by parity has returned false. If it never ends, that is the better thing to report."""
+        checker, history = _checker(strand), self._histories[barrier.index]
+        if not checker.postponed and (early := self._unaware(checker, history, history.last, lanes)).size:
+            problem = (
+                f"is tested with a parity that passes as long as phase {barrier.phase - 1} has not ended"
+            )
+            checker.postponed = barrier.misuse(strand, early, problem, "the first phase has parity 0")
+
     def _require_current(self, strand: Strand, barrier: MBarrier, lanes: Array, what: str) -> None:
         checker, history = _checker(strand), self._histories[barrier.index]
         if history.last and (early := self._unaware(checker, history, history.last, lanes)).size:

@@ -66,10 +66,12 @@ class SharedShadow:
         self._twinned = np.zeros(granules, bool)
         """Several threads have stored the same value here. All but one are listed as readers."""
         self._barriers = np.zeros(granules, bool)
+        self._multiplied: dict[int, int] = {}
+        """The first lane of each warpgroup that has run a wgmma, by its agent."""
 
     def copy(self) -> SharedShadow:
         other = copy.copy(self)
-        for name in ("unwritten", "_writes", "_was_read", "_twinned", "_barriers"):
+        for name in ("unwritten", "_writes", "_was_read", "_twinned", "_barriers", "_multiplied"):
             setattr(other, name, getattr(self, name).copy())
         # Most of it has never been touched, and so takes no memory.
         other._reads = np.zeros(self._reads.shape, np.int64)
@@ -165,6 +167,7 @@ class SharedShadow:
         for first in firsts.tolist():
             touch = self._by_agent(strand, units, width, lanes[first : first + 1], agent)
             self._after_write(strand, touch)
+        self._multiplied[agent] = int(lanes[0])
         group = int(self._geometry.thread[lanes[0]]) // WARPGROUP_THREADS
         self._note_readers(touch, self._warps + self._geometry.ctas + group)
 
@@ -224,7 +227,25 @@ class SharedShadow:
         if not touch.asynchronous and unordered.any() and touch.stamps[0] & _AGENT_MASK < 2 * size:
             collective = (earlier | touch.stamps[0]) & _COLLECTIVE != 0
             unordered &= ~(collective & (agents // WARP_THREADS == touch.lanes // WARP_THREADS))
+        if touch.writes and not touch.asynchronous and self._multiplied:
+            unordered |= self._still_multiplying(strand, touch.lanes, agents, earlier >> _TIME_SHIFT)
         return unordered & (earlier & _STRONG == 0) if touch.strong else unordered
+
+    def _still_multiplying(self, strand: Strand, lanes: Array, agents: Array, times: Array) -> Array:
+        """A thread may overwrite the operands of a wgmma only once all four of its warps have waited."""
+        checker = _checker(strand)
+        clocks, pending = checker.clocks, np.zeros(len(agents), bool)
+        by_warp = (
+            clocks.rows[:, clocks.span(Kind.WGMMA)].reshape(len(clocks.rows), -1, WARP_THREADS).max(axis=2)
+        )
+        for agent, first in self._multiplied.items():
+            if (chosen := agents == agent).any():
+                warps, writers = first // WARP_THREADS + np.arange(4), lanes[chosen, None]
+                own = clocks.own[checker.column(Kind.WGMMA, writers)] * (writers // WARP_THREADS == warps)
+                pending[chosen] = (
+                    np.maximum(by_warp[clocks.view[writers], warps], own).min(axis=1) < times[chosen]
+                )
+        return pending
 
     def _after_write(self, strand: Strand, touch: Touch) -> None:
         self._require_data(strand, touch)
@@ -309,7 +330,7 @@ class SharedShadow:
                 "wait for the copy on its mbarrier first, with the right parity and all of its bytes expected"
             )
         elif agent >= checker.first_warpgroup_column:
-            fix = "cover the wgmma with wgmma.wait_group, and then signal this thread"
+            fix = "cover the wgmma with wgmma.wait_group, in all four warps, and then signal this thread"
         else:
             fix = _FIXES[Kind(agent // self._geometry.lanes)]
         problem = f"a {now} of {where} in shared memory is not ordered after an earlier {before}"

@@ -107,7 +107,9 @@ def _require_same(strand: Strand, slots: Iterable[int], active: Array, use: str)
     for slot in slots:
         if slot in strand.alternatives and (wrong := _any_difference(strand, [slot]) & active).any():
             assert strand.cohort.checker
-            strand.cohort.checker.origin = strand.cohort.checker.origins.get(slot)
+            strand.cohort.checker.origin = strand.cohort.checker.origins.get(
+                slot, strand.cohort.checker.origin
+            )
             raise _fault(strand, strand.lanes.pick(wrong), use)
 
 

@@ -255,6 +255,8 @@ class _Wait:
         heeded = not set(strand.op.writes) <= set(strand.op.dead)
         for lanes, index, state in self._groups(strand):
             if not self._is_over(cohort.mbarriers.get(index), state):
+                if checker and self.by_parity:
+                    checker.phases.miss(strand, cohort.mbarriers.find(strand, index, lanes), lanes)
                 continue
             over[0, lanes] = True
             if checker and heeded:

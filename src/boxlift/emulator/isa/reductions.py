@@ -44,13 +44,22 @@ class Reduction(NamedTuple):
     dtype: DType
 
 
+def _add_flushing(old: Array, new: Array) -> Array:
+    return flushed(flushed(old) + flushed(new))
+
+
+def _is_tiny(values: Array) -> bool:
+    """Sums of numbers that are not tiny are multiples of a normal number, so flushing leaves them alone."""
+    return bool(((np.abs(values) < 2.0**-100) & (values != 0)).any())
+
+
 def reduction_of(operation: str, dtype: DType, *, flushes: bool = False) -> Reduction | None:
     """None if the type has no such operation."""
     if dtype.kind == "c":
         return Reduction(_WIDE[operation], np.dtype(np.uint64)) if operation in _WIDE else None
     combine = (_INTEGER if dtype.kind in "iu" else _FLOAT).get(operation)
     if flushes and dtype == np.float32 and operation == "add":
-        return Reduction(lambda old, new: flushed(flushed(old) + flushed(new)), dtype)
+        return Reduction(_add_flushing, dtype)
     return Reduction(combine, dtype) if combine else None
 
 
@@ -85,6 +94,8 @@ def serialize(
     distinct = places[order[firsts]]
     before = fetch(distinct)
     current, seen = unpacked(before, reduction.dtype).copy(), np.empty_like(operands[0])
+    if reduction.combine is _add_flushing and not _is_tiny(current) and not _is_tiny(operands[0]):
+        reduction = Reduction(np.add, reduction.dtype)
     if isinstance(reduction.combine, np.ufunc) and len(firsts) < counts.max():
         for index, (first, count) in enumerate(zip(firsts.tolist(), counts.tolist(), strict=True)):
             turns = order[first : first + count]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from boxlift.emulator.check.clocks import Kind
 from boxlift.emulator.decoder import Decoder
 from boxlift.emulator.isa.control import nothing
 from boxlift.emulator.isa.matrix import FACTORS, Factor, across_lanes, assembled, take_shape
@@ -304,7 +305,8 @@ def _wait(d: Decoder) -> None:
         _require_untouched(strand)
         times = checker.groups_of("wgmma").covered(lanes, pending)
         columns, covered = checker.warpgroup_column(lanes), int(times.min())
-        # A warp's wait is taken to cover its whole warpgroup's reads, as CUTLASS assumes.
+        checker.clocks = checker.clocks.advanced(Kind.WGMMA, lanes, times)
+        # Against a copy, one warp's wait is taken to cover its whole warpgroup's reads, as CUTLASS assumes.
         for column in np.unique(columns).tolist():
             clock = np.zeros_like(checker.clocks.own)
             clock[column] = times[columns == column].min()

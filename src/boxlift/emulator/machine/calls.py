@@ -25,9 +25,14 @@ def enter(strand: Strand, jump: Jump, address: int) -> None:
         problem = f"the stack overflows its limits of {MAX_CALL_DEPTH} calls and {MAX_LOCAL_BYTES} bytes"
         raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, "bound the recursion")
     if (missing := end - cohort.local.shape[2]) > 0:
-        cohort.local = np.pad(cohort.local, ((0, 0), (0, 0), (0, missing)))
+        padding = (0, 0), (0, 0), (0, missing)
+        cohort.local = np.pad(cohort.local, padding)
+        if cohort.local_doubts is not None:
+            cohort.local_doubts = np.pad(cohort.local_doubts, padding)
     _copy(strand, jump.arguments, strand.frame, callee.function.parameters, frame)
-    strand.callers += (Caller(strand.routine, strand.block, jump, strand.registers, strand.frame),)
+    strand.callers += (
+        Caller(strand.routine, strand.block, jump, strand.registers, strand.alternatives, strand.frame),
+    )
     strand.routine, strand.frame, strand.registers, strand.alternatives = callee, frame, {}, {}
     strand.block, strand.offset, strand.entered = callee.start, 0, False
 
@@ -37,7 +42,7 @@ def leave(strand: Strand) -> None:
     _copy(strand, strand.routine.function.results, strand.frame, caller.jump.results, caller.frame)
     strand.callers = strand.callers[:-1]
     strand.routine, strand.frame = caller.routine, caller.frame
-    strand.registers, strand.alternatives = caller.registers.copy(), {}
+    strand.registers, strand.alternatives = caller.registers.copy(), caller.alternatives.copy()
     strand.block, strand.offset, strand.entered = caller.block.successors[0], 0, False
 
 
@@ -48,10 +53,11 @@ def _copy(
     targets: Sequence[Variable],
     target_frame: int,
 ) -> None:
-    local, offsets = strand.cohort.local, strand.cohort.grid.kernel.layout.offsets
+    cohort, where = strand.cohort, strand.lanes.mask[..., None]
+    offsets = cohort.grid.kernel.layout.offsets
     for source, target in zip(sources, targets, strict=False):
         size = min(source.bytes, target.bytes)
         start, to = source_frame + offsets[source], target_frame + offsets[target]
-        np.copyto(
-            local[..., to : to + size], local[..., start : start + size], where=strand.lanes.mask[..., None]
-        )
+        for memory in (cohort.local, cohort.local_doubts):
+            if memory is not None:
+                np.copyto(memory[..., to : to + size], memory[..., start : start + size], where=where)

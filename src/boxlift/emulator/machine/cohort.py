@@ -33,6 +33,8 @@ class Cohort:
         self.strands = [Strand(self, self.alive, grid.kernel.entry)]
         self.shared = np.zeros((self.size, geometry.ctas * grid.shared_stride), np.uint8)
         self.local = np.zeros((self.size, geometry.lanes, grid.kernel.entry.frame_bytes), np.uint8)
+        self.local_doubts: Array | None = None
+        """The bits of `local` that depend on unwritten shared memory, once any do."""
         self.barriers = Barriers(geometry)
         self.mbarriers = MBarriers()
         self.checker = Checker(grid) if grid.check else None
@@ -42,10 +44,13 @@ class Cohort:
         """Advances whenever a gate may have opened."""
         self.steps = 0
         self.slept_nanoseconds = 0
-        self.idle_rounds = 0
+        self.rounds = self.idle_rounds = 0
+        self.digest: object = None
+        """Of its memory, when it was last about to be called stuck."""
+        self.has_scout = False
         self.timeouts = 0
         self.seen_version = -1
-        self.loop_states: dict[tuple[Block, bytes], Registers] = {}
+        self.loop_states: dict[tuple[Block, str, bytes], Registers] = {}
 
     def name(self, lanes: Array | int, row: int = 0) -> str:
         return self.geometry.name(int(self.clusters[row]), lanes)
@@ -65,6 +70,7 @@ class Cohort:
         strands = (strand.part(part, rows, memo) for strand in self.strands)
         part.strands = [strand for strand in strands if strand.lanes.count]
         part.shared, part.local = self.shared[rows], self.local[rows]
+        part.local_doubts = None if self.local_doubts is None else self.local_doubts[rows]
         part.barriers = self.barriers.part(rows)
         part.mbarriers = self.mbarriers.copy()
         part.checker = self.checker and self.checker.part(rows)

@@ -10,14 +10,23 @@ from boxlift.emulator.layout import SHARED_START
 from boxlift.emulator.machine.cohort import Cohort
 from boxlift.emulator.machine.grid import Grid
 from boxlift.emulator.machine.lanes import Disagreement
-from boxlift.emulator.machine.scheduler import Outcome, advance, deadlock
+from boxlift.emulator.machine.scheduler import IDLE_ROUNDS_OF_A_DEADLOCK, Outcome, advance, deadlock
 from boxlift.emulator.ptx.types import Array
 from boxlift.hopper.occupancy import resident_ctas
 
 # Large enough to hide the interpreter's overhead, and small enough for registers to stay in the cache.
-COHORT_LANES = 1 << 15
+COHORT_LANES = 1 << 16
 _COHORT_MEMORY_BYTES = 32 << 20
-_IDLE_ROUNDS_OF_A_DEADLOCK = 8
+_PATIENCE = 4
+"""How many turns each waiting cohort gets before another is started."""
+_SCOUT_STEPS = 1 << 16
+
+
+def _send_scout(cohort: Cohort) -> None:
+    """One cluster of a long run goes ahead alone, so that an endless loop uses up its budget quickly."""
+    if cohort.steps > _SCOUT_STEPS and cohort.size > 1 and not cohort.has_scout:
+        cohort.has_scout = True
+        raise Disagreement(np.arange(cohort.size)[:, None] > 0)
 
 
 class Dispatcher:
@@ -29,7 +38,7 @@ class Dispatcher:
         frames = sum(grid.kernel.layout.frame_bytes.values())
         cluster_bytes = geometry.ctas * grid.shared_stride + geometry.lanes * frames
         self._cohort_size = max(1, min(COHORT_LANES // geometry.lanes, _COHORT_MEMORY_BYTES // cluster_bytes))
-        self._started = self._finished = 0
+        self._started = self._finished = self._turns = 0
         self._parts: list[tuple[Cohort, Array]] = []
         """Shares of split cohorts. Each is copied out only when its turn comes."""
         self._spinning: deque[Cohort] = deque()
@@ -39,6 +48,7 @@ class Dispatcher:
             try:
                 while (outcome := advance(cohort)) is Outcome.BUSY:
                     show_progress(self._finished, self._total)
+                    _send_scout(cohort)
             except Disagreement as disagreement:
                 self._parts += [(cohort, rows) for rows in reversed(disagreement.parts)]
                 continue
@@ -48,6 +58,7 @@ class Dispatcher:
             if cohort.checker:
                 cohort.checker.finish(cohort)
             self._finished += cohort.size
+            self._turns = 0
             show_progress(self._finished, self._total)
 
     def _next(self) -> Cohort | None:
@@ -56,14 +67,21 @@ class Dispatcher:
             whole, rows = self._parts.pop()
             return whole.part(rows)
         # Those that may have been answered go first, so that few cohorts are ever under way.
-        if answered := next((each for each in spinning if each.seen_version != grid.version), None):
+        answered = next((each for each in spinning if each.seen_version != grid.version), None)
+        if answered and self._turns < _PATIENCE * len(spinning):
+            self._turns += 1
             spinning.remove(answered)
             return answered
         room = self._capacity - (self._started - self._finished)
         if count := min(self._cohort_size, room, self._total - self._started):
             self._started += count
+            self._turns = 0
             return Cohort(grid, np.arange(self._started - count, self._started))
-        if spinning and all(each.idle_rounds > _IDLE_ROUNDS_OF_A_DEADLOCK for each in spinning):
+        if (
+            spinning
+            and not answered
+            and all(each.idle_rounds > IDLE_ROUNDS_OF_A_DEADLOCK for each in spinning)
+        ):
             ctas = self._capacity * grid.geometry.ctas
             remark = f"at most {ctas} of these CTAs are resident at once, so none may wait for a later one"
             raise deadlock(list(spinning), remark if self._started < self._total else "")

@@ -1,5 +1,6 @@
 """Runs one cohort: picks a strand, runs a block of it, and parts and joins strands."""
 
+import zlib
 from enum import Enum, auto
 
 import numpy as np
@@ -17,8 +18,11 @@ from boxlift.errors import FaultKind, KernelFault
 
 MAX_TIMEOUTS = 1000
 """How often waits may time out, with nothing else happening, before that counts as a deadlock."""
+IDLE_ROUNDS_OF_A_DEADLOCK = 8
+_ROUNDS_OF_A_TURN = 64
 _SLICE_STEPS = 1 << 14
 _MAX_MENTIONS = 8
+_MAX_LOOP_STATES = 256
 
 
 class Outcome(Enum):
@@ -43,15 +47,15 @@ def advance(cohort: Cohort) -> Outcome:
                 raise touched.fault(strand) from None
             if cohort.steps > pause and strands:
                 _enforce_budget(strand)
-                # A loop that waits with ordinary loads must not starve the rest either.
-                strand.polled = True
+                # The next lap is compared with an earlier one, in case this loop is getting nowhere.
+                cohort.idle_rounds = max(cohort.idle_rounds, 1)
                 return Outcome.BUSY
         elif not _time_out(cohort):
             if not any(each.yielded for each in strands):
                 raise deadlock([cohort])
             for each in strands:
                 each.yielded = False
-            if _is_idle(cohort):
+            if _should_yield(cohort):
                 return Outcome.SPINNING
     return Outcome.DONE
 
@@ -175,14 +179,20 @@ def _exit(strand: Strand) -> None:
 def _note_lap(strand: Strand, header: Block) -> None:
     """A loop that polls lets others run. It counts as progress only if its registers changed."""
     cohort = strand.cohort
-    key = header, strand.lanes.mask.tobytes()
-    state = {slot: value for slot, value in strand.registers.items() if slot in header.live}
-    if not _same(state, cohort.loop_states.get(key)):
+    if not _repeats(strand, header):
         cohort.idle_rounds = 0
-    if len(cohort.loop_states) > 256:
-        cohort.loop_states.clear()
-    cohort.loop_states[key] = state
     strand.yielded, strand.polled = strand.polled or cohort.idle_rounds > 0, False
+
+
+def _repeats(strand: Strand, block: Block, occasion: str = "lap") -> bool:
+    """Whether these threads had the same registers when they last came to the block."""
+    states, key = strand.cohort.loop_states, (block, occasion, strand.lanes.mask.tobytes())
+    state = {slot: value for slot, value in strand.registers.items() if slot in block.live}
+    same = _same(state, states.get(key))
+    if len(states) > _MAX_LOOP_STATES:
+        states.clear()
+    states[key] = state
+    return same
 
 
 def _same(state: Registers, earlier: Registers | None) -> bool:
@@ -195,22 +205,32 @@ def _same(state: Registers, earlier: Registers | None) -> bool:
     )
 
 
-def _is_idle(cohort: Cohort) -> bool:
+def _should_yield(cohort: Cohort) -> bool:
+    """After a round in which every thread polled or was blocked."""
     unchanged = cohort.seen_version == cohort.grid.version
     cohort.seen_version = cohort.grid.version
     cohort.idle_rounds = cohort.idle_rounds + 1 if unchanged else 0
-    return unchanged
+    cohort.rounds += 1
+    if cohort.idle_rounds > IDLE_ROUNDS_OF_A_DEADLOCK:
+        # A loop may keep all its state in the cohort's own memory.
+        digest = zlib.crc32(cohort.shared.data), zlib.crc32(cohort.local.ravel().data), repr(cohort.mbarriers)
+        if digest != cohort.digest:
+            cohort.digest, cohort.idle_rounds = digest, 0
+    return unchanged or not cohort.rounds % _ROUNDS_OF_A_TURN
 
 
 def _time_out(cohort: Cohort) -> bool:
     """When nothing else can run, a wait on an mbarrier gives up, in case its thread has other plans."""
-    waiting = [each for each in cohort.strands if (gate := each.block.ops[0].gate) and gate.may_time_out]
-    if not waiting or cohort.timeouts >= MAX_TIMEOUTS or any(each.yielded for each in cohort.strands):
+    if cohort.timeouts >= MAX_TIMEOUTS or any(each.yielded for each in cohort.strands):
         return False
-    strand = waiting[cohort.timeouts % len(waiting)]
-    strand.timed_out, strand.blocked_at = True, -1
-    cohort.timeouts += 1
-    return True
+    waiting = [each for each in cohort.strands if (gate := each.block.ops[0].gate) and gate.may_time_out]
+    for turn in range(len(waiting)):
+        strand = waiting[(cohort.timeouts + turn) % len(waiting)]
+        if not _repeats(strand, strand.block, f"timeout in epoch {cohort.epoch}"):
+            strand.timed_out, strand.blocked_at = True, -1
+            cohort.timeouts += 1
+            return True
+    return False
 
 
 def _enforce_budget(strand: Strand) -> None:

@@ -10,7 +10,7 @@ from boxlift.emulator.layout import WINDOW_SHIFT, WINDOWS
 from boxlift.emulator.machine import global_access, shared_access
 from boxlift.emulator.machine.lanes import Lanes
 from boxlift.emulator.machine.strand import Strand, blend
-from boxlift.emulator.ptx.types import UNITS, Array
+from boxlift.emulator.ptx.types import UNITS, Array, unpacked
 from boxlift.errors import FaultKind
 
 
@@ -50,8 +50,7 @@ def load(strand: Strand, space: str, address: Array, width: int, access: Access)
     if space == "shared":
         return lanes.spread(shared_access.load(strand, lanes.pick(address), width, strong=access.strong))
     if space == "local":
-        index = _local_index(strand, address, width)
-        return lanes.spread(strand.cohort.local.reshape(-1).view(UNITS[width]).take(index))
+        return lanes.spread(_load_local(strand, _local_index(strand, address, width), width))
     if space:
         return _load_constant(strand, space, address, width)
     result = None
@@ -70,10 +69,7 @@ def store(strand: Strand, space: str, address: Array, value: Array, access: Acce
     elif space == "shared":
         shared_access.store(strand, lanes.pick(address), lanes.pick(value), access)
     elif space == "local":
-        checker = strand.cohort.checker
-        if not (checker and checker.imagining):
-            index = _local_index(strand, address, value.itemsize)
-            strand.cohort.local.reshape(-1).view(value.dtype)[index] = lanes.pick(value)
+        _store_local(strand, _local_index(strand, address, value.itemsize), lanes.pick(value))
     elif space:
         problem = f"a store goes to .{space} space, which is read-only"
         raise strand.fault(FaultKind.OUT_OF_BOUNDS, problem, "copy the data to local memory first")
@@ -102,6 +98,27 @@ def _local_index(strand: Strand, address: Array, width: int) -> Array:
     rows = np.arange(cohort.size)[:, None] if lanes.clusters is None else lanes.clusters
     index: Array = ((rows * cohort.geometry.lanes + lanes.threads) * cohort.local.shape[2] + picked) // width
     return index
+
+
+def _load_local(strand: Strand, index: Array, width: int) -> Array:
+    cohort = strand.cohort
+    values: Array = cohort.local.reshape(-1).view(UNITS[width]).take(index)
+    if cohort.local_doubts is None or not cohort.checker:
+        return values
+    return cohort.checker.doubted(values, cohort.local_doubts.reshape(-1, width)[index])
+
+
+def _store_local(strand: Strand, index: Array, values: Array) -> None:
+    cohort, width = strand.cohort, values.itemsize
+    if cohort.checker and cohort.checker.imagining:
+        if cohort.local_doubts is None:
+            cohort.local_doubts = np.zeros_like(cohort.local)
+        stored = cohort.local.reshape(-1, width)[index]
+        cohort.local_doubts.reshape(-1, width)[index] = stored ^ unpacked(values, UNITS[1])
+        return
+    cohort.local.reshape(-1).view(values.dtype)[index] = values
+    if cohort.local_doubts is not None:
+        cohort.local_doubts.reshape(-1, width)[index] = 0
 
 
 def _load_constant(strand: Strand, space: str, address: Array, width: int) -> Array:

@@ -52,6 +52,18 @@ def _blend_all(mask: Array, chosen: Registers, other: Registers, live: Iterable[
     return blended
 
 
+def _merged(
+    mask: Array, chosen: Strand | Caller, other: Strand | Caller, live: frozenset[int]
+) -> tuple[Registers, Registers]:
+    """The registers, and their alternatives."""
+    registers = _blend_all(mask, chosen.registers, other.registers, (*live, CARRY))
+    if not chosen.alternatives and not other.alternatives:
+        return registers, {}
+    doubtful = live & (chosen.alternatives.keys() | other.alternatives.keys())
+    imagined = chosen.registers | chosen.alternatives, other.registers | other.alternatives
+    return registers, _blend_all(mask, *imagined, doubtful)
+
+
 def _rows(registers: Registers, rows: Array, memo: dict[int, Any]) -> Registers:
     """The registers of some clusters. Values that were one object stay so, which keeps merging cheap."""
     for value in registers.values():
@@ -70,6 +82,7 @@ class Caller(NamedTuple):
     block: Block
     jump: Jump
     registers: Registers
+    alternatives: Registers
     frame: int
 
 
@@ -133,18 +146,13 @@ class Strand:
         )
 
     def absorb(self, other: Strand) -> None:
-        mask, live = self.lanes.mask, self.block.live
-        if self.alternatives or other.alternatives:
-            doubtful = live & (self.alternatives.keys() | other.alternatives.keys())
-            mine, theirs = self.registers | self.alternatives, other.registers | other.alternatives
-            self.alternatives = _blend_all(mask, mine, theirs, doubtful)
-        self.registers = _blend_all(mask, self.registers, other.registers, (*live, CARRY))
-        self.callers = tuple(
-            ours._replace(
-                registers=_blend_all(mask, ours.registers, others.registers, ours.block.successors[0].live)
-            )
-            for ours, others in zip(self.callers, other.callers, strict=True)
-        )
+        mask = self.lanes.mask
+        self.registers, self.alternatives = _merged(mask, self, other, self.block.live)
+        callers = []
+        for ours, theirs in zip(self.callers, other.callers, strict=True):
+            registers, alternatives = _merged(mask, ours, theirs, ours.block.successors[0].live)
+            callers.append(ours._replace(registers=registers, alternatives=alternatives))
+        self.callers = tuple(callers)
         self.lanes = Lanes(mask | other.lanes.mask)
         self.polled |= other.polled
         self.yielded &= other.yielded
@@ -162,7 +170,10 @@ class Strand:
             _rows(self.alternatives, rows, memo),
         )
         part.callers = tuple(
-            each._replace(registers=_rows(each.registers, rows, memo)) for each in self.callers
+            each._replace(
+                registers=_rows(each.registers, rows, memo), alternatives=_rows(each.alternatives, rows, memo)
+            )
+            for each in self.callers
         )
         part.fenced_registers = self.fenced_registers and _rows(self.fenced_registers, rows, memo)
         part.products = tuple(each._replace(held=_rows(each.held, rows, memo)) for each in self.products)

@@ -1,0 +1,38 @@
+"""The checker must notice when any fence, wait, barrier or count of a correct kernel is changed."""
+
+import numpy as np
+import pytest
+import torch
+from emulator.harness import aligned
+from emulator.mutation import fields, judge
+from emulator.nvcc import compiled_kernels
+
+import boxlift
+
+HARMLESS = {
+    r"remove fence\S* between (mbarrier.init|fence.mbarrier_init)": (
+        "within one CTA, a copy needs no fence after mbarrier.init: it uses the barrier as threads do"
+    ),
+}
+
+
+@pytest.mark.parametrize(("use_tensor_descriptor", "least"), [(True, 12), (False, 1)])
+def test_boxlifts_own_kernels(use_tensor_descriptor, least):
+    torch.compiler.reset()
+    options = {"use_tensor_descriptor": use_tensor_descriptor}
+    function = torch.compile(
+        lambda a, b: (a * b.T, (a + 1).T.contiguous()), backend="boxlift", options=options
+    )
+    with boxlift.record() as log:
+        product, _ = function(torch.randn(72, 100), torch.randn(100, 72))
+    (launch,) = log.launches
+    assert judge(launch.ptx, product.numpy(), HARMLESS, **fields(launch))["caught"] >= least
+
+
+def test_a_cuda_pipeline_has_no_harmless_mutant():
+    values, out = aligned(np.arange(7 * 64, dtype=np.int32)), aligned(np.zeros(2 * 7 * 64, np.int32))
+    ptx = compiled_kernels()
+    alone = ptx[: ptx.index(".visible .entry total")] + ptx[ptx.index(".visible .entry pipeline") :]
+    outcomes = judge(alone, out, {}, entry="pipeline", grid=2, block=96, args=[values, out, np.int32(7)])
+    assert outcomes.keys() == {"caught"}
+    assert outcomes["caught"] >= 30
