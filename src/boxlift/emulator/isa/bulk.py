@@ -76,7 +76,7 @@ def land(
     units: Array,
     values: Array,
     targets: list[tuple[int, int]],
-    source: Footprint | Array | None,
+    source: list[Footprint] | Array,
 ) -> None:
     """Puts data into shared memory and reports it to the barriers. `source` is where it was read."""
     cohort, checker, lane = strand.cohort, strand.cohort.checker, strand.lanes.threads
@@ -91,8 +91,9 @@ def land(
                 unwritten = checker.shared.unwritten.view(values.dtype)
                 unwritten[places] = unwritten[source]
             # Any one receiver's wait proves that a multicast has read its source, so it is not logged.
-            elif source and len(targets) == 1 and not position:
-                cohort.grid.log.record(strand, source, Access(reads=True, asynchronous=True), agent=agent)
+            elif len(targets) == 1 and not position:
+                for part in source:
+                    cohort.grid.log.record(strand, part, Access(reads=True, asynchronous=True), agent=agent)
         cohort.shared.view(values.dtype)[:, _as_slice(places)] = values
         deliver(strand, barrier, lane, values.shape[1] * values.itemsize)
 
@@ -201,7 +202,7 @@ def _flat_copy(d: Decoder) -> None:
             footprint = _flat_footprint(strand, per_cluster(strand, source), count)
             global_access.require_inside(strand, footprint, writes=False)
             global_access.count(strand, footprint)
-            land(strand, to_units, grid.memory.read(footprint), targets, footprint)
+            land(strand, to_units, grid.memory.read(footprint), targets, [footprint])
 
     d.emit(run)
 

@@ -113,6 +113,23 @@ def _read(strand: Strand, box: Box, window: Window) -> Array:
     return values
 
 
+def _bytes_read(box: Box, window: Window) -> list[Footprint]:
+    """What a load can race on. Of a unit that the tensor's edge cuts, only the elements inside count."""
+    footprint, inside = window
+    if not footprint:
+        return []
+    if inside is None or footprint.rows is None or not (inside % TMA_UNIT_BYTES).any():
+        return [footprint]
+    widths, size = inside[inside > 0], box.data_type.bytes
+    (whole,) = np.nonzero(widths == TMA_UNIT_BYTES)
+    cut, within = np.nonzero(widths[:, None] % TMA_UNIT_BYTES > _BYTE_INDICES[::size])
+    return [
+        Footprint(footprint.bases, footprint.offsets[i] + past, footprint.lanes[i], width, footprint.rows[i])
+        for i, past, width in [(whole, 0, TMA_UNIT_BYTES), (cut, within * size, size)]
+        if len(i)
+    ]
+
+
 def _converted(values: Array, box: Box) -> Array:
     if box.data_type in _FLUSHING:
         values = flushed(values.view(np.float32)).view(bulk.UNIT)
@@ -209,6 +226,6 @@ def _tile_copy(d: Decoder) -> None:
                 targets = bulk.receivers(
                     strand, start, int(barriers[column]), None if masks is None else int(masks[column])
                 )
-                bulk.land(strand, units, _read(strand, box, window), targets, window.footprint)
+                bulk.land(strand, units, _read(strand, box, window), targets, _bytes_read(box, window))
 
     d.emit(run)
