@@ -10,6 +10,13 @@ def pytest_sessionstart(session):
         pytest.exit(reason, returncode=1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BOXLIFT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := _why_no_card()):
         pytest.skip(reason)

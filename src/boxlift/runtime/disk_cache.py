@@ -1,0 +1,111 @@
+"""Compiled kernels on disk, shared between processes.
+
+The cache is disposable. Whatever goes wrong with it, the caller compiles again: an entry is used only if it
+is whole, and was written under the same key.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from boxlift.errors import InputError
+from boxlift.hopper import recipe
+from boxlift.hopper.elements import Element, MapDataType
+from boxlift.hopper.recipe import Recipe
+from boxlift.hopper.tiled_map import Box
+
+DEFAULT_MAX_BYTES = 512 * 2**20
+
+_OUR_FILES = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Box, Element, MapDataType, Recipe, recipe.Argument, recipe.Arithmetic, recipe.MapParameter),
+        *(recipe.Operator, recipe.PointerParameter, recipe.ScalarParameter, recipe.Size, recipe.Stride),
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DiskCache:
+    folder: Path
+    max_bytes: int = DEFAULT_MAX_BYTES
+
+    @classmethod
+    def from_environment(cls) -> "DiskCache":
+        folder = os.environ.get("BOXLIFT_CACHE_DIR") or platformdirs.user_cache_dir("boxlift")
+        limit = os.environ.get("BOXLIFT_CACHE_MAX_BYTES") or str(DEFAULT_MAX_BYTES)
+        if not limit.isdecimal():
+            raise InputError(f"BOXLIFT_CACHE_MAX_BYTES must be a whole number of bytes, got {limit!r}")
+        return cls(Path(os.path.expanduser(folder)), int(limit))
+
+    def load(self, key: str) -> tuple[str, Recipe] | None:
+        """The PTX and the recipe that were stored under `key`."""
+        path = self._path(key)
+        try:
+            checksum, _, payload = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != _checksum(key, payload):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        entry = json.loads(payload)
+        return entry["ptx"], _decode(entry["recipe"])
+
+    def store(self, key: str, ptx: str, launch: Recipe) -> None:
+        payload = json.dumps({"ptx": ptx, "recipe": _encode(launch)}).encode()
+        path = self._path(key)
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.", self.folder)
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(key, payload) + b"\n" + payload)
+            os.replace(partial, path)
+        with contextlib.suppress(OSError):
+            self._evict()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+
+    def _evict(self) -> None:
+        """Keeps the files that were used last. What a killed writer left behind ages out like an entry."""
+        files = []
+        for file in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                if _OUR_FILES.fullmatch(file.name):
+                    files.append((file.stat().st_mtime_ns, file.stat().st_size, file.path))
+        total = 0
+        for _, size, path in sorted(files, reverse=True):
+            total += size
+            if total > self.max_bytes:
+                Path(path).unlink(missing_ok=True)
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).hexdigest().encode()
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return {type(value).__name__: value.name}
+    if dataclasses.is_dataclass(value):
+        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
+        return {type(value).__name__: [_encode(field) for field in fields]}
+    return [_encode(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _decode(data: Any) -> Any:
+    if isinstance(data, dict):
+        ((name, content),) = data.items()
+        return _TYPES[name][content] if isinstance(content, str) else _TYPES[name](*_decode(content))
+    return tuple(map(_decode, data)) if isinstance(data, list) else data

@@ -1,0 +1,124 @@
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from boxlift.errors import InputError
+from boxlift.hopper.elements import Element, MapDataType
+from boxlift.hopper.recipe import (
+    Argument,
+    Arithmetic,
+    MapParameter,
+    Operator,
+    PointerParameter,
+    Recipe,
+    ScalarParameter,
+    Size,
+    Stride,
+)
+from boxlift.hopper.tiled_map import Box
+from boxlift.runtime.disk_cache import DiskCache
+
+RECIPE = Recipe(
+    "kernel",
+    (
+        MapParameter(0, Box(MapDataType.BF16, (64, 8), swizzle=128)),
+        PointerParameter(1),
+        ScalarParameter(Element.I32, Stride(1, 0)),
+        ScalarParameter(Element.F32, 0.5),
+    ),
+    (Arithmetic(Operator.CEIL_DIVIDE, Size(0, 1), Argument(2)), 1, 1),
+    (128, 1, 1),
+    None,
+    1024,
+)
+
+
+def test_entry_is_plain_json_and_comes_back_whole(tmp_path):
+    DiskCache(tmp_path).store("key", "ptx é", RECIPE)
+    assert repr(DiskCache(tmp_path).load("key")) == repr(("ptx é", RECIPE))
+    assert DiskCache(tmp_path).load("other key") is None
+    (file,) = tmp_path.iterdir()
+    assert json.loads(file.read_text().splitlines()[1])["ptx"] == "ptx é"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data.replace(b"1024", b"1025"),
+        lambda data: b"\xff" * 99,
+    ],
+)
+def test_damaged_entry_is_a_miss_and_is_replaced(damage, tmp_path):
+    cache = DiskCache(tmp_path)
+    cache.store("key", "ptx", RECIPE)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert cache.load("key") is None
+    cache.store("key", "ptx", RECIPE)
+    assert cache.load("key") == ("ptx", RECIPE)
+
+
+def test_entry_under_another_name_is_a_miss(tmp_path):
+    cache = DiskCache(tmp_path)
+    cache.store("first", "1", RECIPE)
+    cache.store("second", "2", RECIPE)
+    one, other = tmp_path.iterdir()
+    one.write_bytes(other.read_bytes())
+    assert [cache.load(key) for key in ("first", "second")].count(None) == 1
+
+
+def test_killed_writer_leaves_no_entry(tmp_path, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", die)
+        DiskCache(tmp_path).store("key", "ptx", RECIPE)
+    assert DiskCache(tmp_path).load("key") is None
+    DiskCache(tmp_path, max_bytes=0).store("key", "ptx", RECIPE)
+    assert not list(tmp_path.iterdir())
+
+
+def test_folder_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    cache = DiskCache(tmp_path / "file" / "cache")
+    cache.store("key", "ptx", RECIPE)
+    assert cache.load("key") is None
+
+
+def test_readers_never_see_half_an_entry(tmp_path):
+    cache = DiskCache(tmp_path)
+    cache.store("key", "0" * 100_000, RECIPE)
+
+    def write_and_read(digit):
+        cache.store("key", str(digit % 10) * 100_000, RECIPE)
+        return len(set(cache.load("key")[0]))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(100))) == {1}
+
+
+def test_cap_drops_the_least_recently_used_and_only_entries(tmp_path):
+    cache = DiskCache(tmp_path, max_bytes=25_000)
+    for key in "ab":
+        cache.store(key, "x" * 10_000, RECIPE)
+    (tmp_path / "notes.txt").write_text("y" * 50_000)
+    for file in tmp_path.iterdir():
+        os.utime(file, (1, 1))
+    cache.load("a")
+    cache.store("c", "x" * 10_000, RECIPE)
+    assert [key for key in "abc" if cache.load(key)] == ["a", "c"]
+    assert (tmp_path / "notes.txt").exists()
+
+
+def test_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOXLIFT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("BOXLIFT_CACHE_MAX_BYTES", "1000")
+    assert DiskCache.from_environment() == DiskCache(tmp_path, 1000)
+    monkeypatch.setenv("BOXLIFT_CACHE_MAX_BYTES", "1 GB")
+    with pytest.raises(InputError, match=r"BOXLIFT_CACHE_MAX_BYTES.*'1 GB'"):
+        DiskCache.from_environment()
