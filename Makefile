@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-ops lint bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/permuted_multiply.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2
+
+test-ops: $(INSTALLED)
+	BOXLIFT_ALL_OPS=1 $(BIN)/python -m pytest -q -n auto tests/pytorch/test_opinfo.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -21,7 +24,8 @@ bench: $(INSTALLED)
 
 # Installs nothing: it runs this checkout with the packages that $(PYTHON) already has.
 gpu-check:
-	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu tests/runtime tests/pytorch tests/host
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu tests/runtime tests/pytorch \
+		--ignore tests/pytorch/test_opinfo.py tests/host
 
 $(INSTALLED): requirements.lock pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -9,10 +9,11 @@ from boxlift.hopper.elements import Element
 from boxlift.plan import bits
 from boxlift.plan.buffers import Input, View
 from boxlift.plan.formula import FormulaBuilder
+from boxlift.plan.launches import plan_stage
 from boxlift.plan.layouts import Tile, shared_layout
 from boxlift.plan.methods import PlanOptions
 from boxlift.plan.nest import Nest
-from boxlift.plan.pointwise import Route, plan_stage
+from boxlift.plan.sections import Route
 
 
 def view(shape, strides, element=Element.U8, address=0, offset=0):

@@ -12,6 +12,7 @@ from support.against_eager import random_tensor as rand
 from torch._dynamo.exc import BackendCompilerFailed
 
 import boxlift
+from boxlift.kernels import programs
 from boxlift.pytorch import devices
 from boxlift.pytorch.options import Options
 
@@ -106,3 +107,19 @@ def test_example_runs_and_needs_no_import_for_the_backend():
 def test_importing_boxlift_is_light():
     code = "import sys, boxlift; print(*{'torch', 'xdsl', 'llvmlite'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_kernels_come_from_disk_until_an_option_or_the_compiler_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOXLIFT_CACHE_DIR", str(tmp_path))
+    built, build = [], programs.build
+    monkeypatch.setattr(programs, "build", lambda plan: built.append(plan) or build(plan))
+
+    def compilations(**options):
+        programs.program_for.cache_clear()
+        built.clear()
+        check(lambda x: x.t().contiguous(), rand(32, 32), **options)
+        return len(built)
+
+    assert [compilations(), compilations(), compilations(use_tensor_descriptor=False)] == [1, 0, 1]
+    monkeypatch.setattr(programs, "_compiler_identity", lambda: "another version")
+    assert compilations() == 1

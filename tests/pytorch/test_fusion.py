@@ -237,3 +237,86 @@ def test_gradients(device):
         found = torch.autograd.grad(compile_with_boxlift(function)(a, b), (a, b), seed)
     torch.testing.assert_close(found, torch.autograd.grad(function(a, b), (a, b), seed))
     assert len(log.launches) >= 2
+
+
+def test_overlapping_destinations_are_written_in_order(device):
+    def function(a, b):
+        a.fill_(1)
+        b.fill_(2)
+
+    compiled, shared = compile_with_boxlift(function), rand(64)
+    run_against_eager(compiled, function, [rand(16), rand(16)], device)
+    run_against_eager(compiled, function, [shared[:16], shared[8:24]], device)
+
+
+def test_load_that_ends_beside_a_store(options):
+    def function(x):
+        x[:, -1] = 0
+        return x + 1
+
+    check(function, rand(64, 8), **options)
+
+
+@pytest.mark.parametrize("columns", [64, 80])
+def test_cache_is_updated_where_it_lies(columns):
+    def function(cache, new):
+        cache[:, 5:6] = new
+        return cache[:, :6], cache[:, :6].flip(1)
+
+    log = check(function, rand(4, 512, columns)[..., :64], rand(4, 1, 64), fallbacks=["aten.flip.default"])
+    assert only_launch(log).counters.global_bytes == 2 * 4 * 64 * 4
+
+
+def test_optimizer_step_is_one_kernel(device):
+    def adam(p, g, m, v):
+        m.lerp_(g, 0.125)
+        v.mul_(0.75).addcmul_(g, g, value=0.25)
+        p.addcdiv_(m, v.sqrt() + 1e-8, value=-0.01)
+
+    ours = [rand(40, 8).abs().to(device) for _ in range(4)]
+    theirs = [x.clone() for x in ours]
+    with boxlift.record() as log:
+        compile_with_boxlift(adam)(*ours)
+    adam(*theirs)
+    torch.testing.assert_close(ours, theirs)
+    assert (len(log.launches), log.fallbacks) == (1, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.complex64], ids=str)
+def test_bits_of_a_type_that_kernels_lack(dtype, device):
+    bits = torch.uint8 if dtype.itemsize == 1 else torch.int64
+    only_launch(check(lambda x: x[1:].view(bits) + 1, rand(17).to(dtype), device=device))
+
+
+def test_asking_about_an_intermediate_does_not_store_it(device):
+    def function(a, b):
+        y = torch.cat([a, b.t()], 1) * 2
+        out = torch.empty_like(y)
+        out[:, :8], out[:, 8:] = y[:, -8:], y[:, :-8]
+        return out[1] * y.shape[1]
+
+    only_launch(check(function, rand(6, 10), rand(14, 6), device=device, dynamic=True))
+
+
+def test_layouts_that_tracing_gets_wrong(device):
+    def function(x, y):
+        return x // y, x.copysign(y), x.xlogy(y), 2**x, F.logsigmoid(x)
+
+    check(function, rand(16, 8).t(), rand(8, 16).abs(), device=device, exact=False)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.pixel_shuffle(x, 2),
+        lambda x: F.pixel_unshuffle(x, 2),
+        lambda x: F.channel_shuffle(x, 4),
+        lambda x: x.repeat(2, 1, 1, 3, 1),
+        lambda x: x.roll((1, -2), (2, 3)),
+        lambda x: (x.tril(1), x.triu(-2)),
+        lambda x: x.index_put_([x[..., 0] > 0], torch.tensor(2.0, device=x.device)),
+    ],
+)
+def test_rearrangements(function, memory_format, device):
+    assert check(function, rand(2, 8, 4, 6).contiguous(memory_format=memory_format), device=device).launches

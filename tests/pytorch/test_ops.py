@@ -237,3 +237,10 @@ def test_a_scalar_addend_is_not_rounded_first(device):
         found = compile_with_boxlift(lambda x: x + 0.1234567)(x.to(device))
     assert log.launches
     assert_same(found, (x.float() + 0.1234567).bfloat16(), exact=True)
+
+
+def test_zero_dimensional_operands_round_as_in_eager():
+    def function(x, scalar):
+        return scalar * x, x * scalar, x + scalar, x / scalar
+
+    check(function, random_tensor(512, dtype=torch.bfloat16), torch.tensor(1.003))

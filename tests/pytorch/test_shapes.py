@@ -1,6 +1,7 @@
 """Changing shapes and scalars, and the extremes of rank and size."""
 
 import mmap
+import random
 
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_offsets_past_32_bits(transposed, options):
 
 
 def test_axis_longer_than_a_coordinate_is_cut(options, monkeypatch):
-    monkeypatch.setattr("boxlift.plan.pointwise.MAX_EXTENT", 2048)
+    monkeypatch.setattr("boxlift.plan.launches.MAX_EXTENT", 2048)
     log = check(lambda a, b: a + b, rand(5004), rand(1), **options)
     assert [role for role, _ in methods(log)].count("store") == 3
 
@@ -106,3 +107,29 @@ def test_more_than_two_billion_elements(use_tensor_descriptor):
     x = torch.randint(0, 255, (2**31 + 4112,), dtype=torch.uint8, device="cuda")
     found = compile_with_boxlift(lambda x: x + 1, use_tensor_descriptor=use_tensor_descriptor)(x)
     assert torch.equal(found, x + 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: torch.layer_norm(x, [64]), lambda batch, length: (batch, length, 64)),
+        (lambda x: x.softmax(-1), lambda batch, length: (batch, 4, length)),
+        (lambda x: x.transpose(1, 2).contiguous(), lambda batch, length: (batch, length, 32)),
+        (lambda x: x.t().contiguous(), lambda batch, length: (batch, length)),
+        (lambda x: x * 2, lambda batch, length: (batch, length)),
+        (lambda x: x.sum(-1), lambda batch, length: (batch, length)),
+        (lambda x: x.sum((0, 1)), lambda batch, length: (batch, length, 32)),
+    ],
+    ids=["layer_norm", "softmax", "permute", "transpose", "scale", "row_sum", "column_sum"],
+)
+@pytest.mark.parametrize("use_tensor_descriptor", [True, None])
+def test_fifty_sizes_need_at_most_four_kernels(function, shape, use_tensor_descriptor):
+    rng = random.Random(0)
+    compiled = compile_with_boxlift(
+        function, dynamic=True, use_tensor_descriptor=use_tensor_descriptor, check=False
+    )
+    with boxlift.record() as log:
+        for _ in range(50):
+            x = rand(*shape(rng.randint(2, 12), rng.randint(13, 300))).round()
+            torch.testing.assert_close(compiled(x), function(x))
+    assert len({launch.ptx for launch in log.launches}) <= 4

@@ -1,10 +1,12 @@
 """Emits a formula, on all the elements that one thread holds at once."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from boxlift import language as bl
-from boxlift.plan.formula import Formula, Op
+from boxlift.kernels.fragments import Position
+from boxlift.kernels.rows import Rows
+from boxlift.plan.formula import REDUCTIONS, Formula, Op
 
 _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
     Op.SELECT: bl.select,
@@ -28,21 +30,34 @@ _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
 }
 
 
-def evaluate(formula: Formula, operands: Sequence[bl.Value], lanes: int) -> list[bl.Value]:
-    values: list[bl.Value] = []
-    for step in formula.steps:
-        inputs = [values[position] for position in step.inputs]
+def evaluate(
+    formula: Formula,
+    wanted: Sequence[int],
+    operands: Mapping[int, bl.Value],
+    rows: Rows,
+    at: Position,
+    known: Mapping[int, bl.Value] | None = None,
+) -> list[bl.Value]:
+    """The values of the steps `wanted`. What is the same along a row is computed once for the row."""
+    values = dict(known or {})
+    for position in formula.needed_for(wanted, values):
+        step = formula.steps[position]
+        inputs = [values[source] for source in step.inputs]
+        if len({value.lanes for value in inputs}) > 1:
+            inputs = [rows.expand(value) for value in inputs]
         if step.op is Op.OPERAND:
             value = operands[step.literal]
         elif step.op is Op.CONSTANT:
-            value = bl.constant(step.constant, step.element).broadcast(lanes)
+            value = bl.constant(step.constant, step.element).broadcast(rows.lanes)
         elif step.op is Op.CAST:
             value = inputs[0].cast(step.element)
         elif step.op is Op.BITCAST:
             value = inputs[0].bitcast(step.element)
+        elif step.op in REDUCTIONS:
+            value = rows.fold_across_threads(step.op, rows.fold_in_thread(step.op, inputs[0], at), at)
         elif step.op in _OPERATIONS:
             value = _OPERATIONS[step.op](*inputs)
         else:
             value = bl.math(step.op, *inputs)
-        values.append(value)
-    return [values[position] for position in formula.results]
+        values[position] = value
+    return [values[position] for position in wanted]

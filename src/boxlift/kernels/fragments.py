@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
-from boxlift.kernels.signature import StridedArray
+from boxlift.kernels.signature import StridedArray, Strides
 from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout, Tile
-from boxlift.plan.pointwise import Pointer
+from boxlift.plan.sections import Pointer
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Fragment:
         return [buffer.load(offset, self._width) for offset in self._shared_offsets(buffer, shared)]
 
     def write_shared(self, buffer: bl.Array, shared: SharedLayout, chunks: Sequence[bl.Value]) -> None:
-        with bl.when(self._takes_part()):
+        with bl.when(self._takes_part(writing=True)):
             for offset, chunk in zip(self._shared_offsets(buffer, shared), chunks, strict=True):
                 buffer.store(offset, chunk)
 
@@ -82,51 +82,68 @@ class Fragment:
     def write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
         for start, chunk in zip(self._starts, chunks, strict=True):
             offset = self._global_offset(target, start)
-            whole = self._inside(start, self._width - 1 if pointer.ragged else 0)
+            whole = self._inside(start, self._width - 1 if pointer.ragged else 0, writing=True)
             with bl.when(whole):
                 target.array.store(offset, chunk)
             if pointer.ragged:
                 assert isinstance(whole, bl.Value)
-                with bl.when(~whole & self._inside(start)):
+                with bl.when(~whole & self._inside(start, writing=True)):
                     for i in range(self._width - 1):
                         with bl.when(self._inside(start, i)):
                             target.array.store(offset + i, chunk.take([i]))
 
-    def _takes_part(self) -> bl.Value | bool:
-        """A tile may have too few elements to give every thread some."""
-        count = self._layout.thread_count
-        return count >= self._at.block_threads or self._at.thread < count
+    def _takes_part(self, *, writing: bool) -> bl.Value | bool:
+        """A small tile leaves some threads idle. Of threads that hold the same elements, one writes."""
+        idle = (self._at.block_threads - 1) & -self._layout.thread_count
+        if writing:
+            idle |= sum(1 << bit for bit, step in enumerate(self._layout.threads) if not step & self._mask)
+        return not idle or (self._at.thread & idle).equals(0)
 
-    def _inside(self, start: int, further: int = 0) -> bl.Value | bool:
+    def _inside(self, start: int, further: int = 0, *, writing: bool = False) -> bl.Value | bool:
         """Whether this thread moves the element that is `further` along the row from a chunk's start."""
-        conditions = [self._takes_part()]
+        conditions = [self._takes_part(writing=writing)]
         for axis in self._axes:
             if self._at.tile.shape[axis] > 1:
-                varying, fixed = self._coordinate(start, axis)
+                varying, fixed = coordinate(self._at, self._layout, start, axis)
                 fixed += further * (axis == self._axes[-1])
-                conditions.append(varying + self._at.origin[axis] < self._at.extents[axis] - fixed)
+                conditions.append(varying < self._at.extents[axis] - fixed)
         return _all(conditions)
 
-    def _coordinate(self, start: int, axis: int) -> tuple[bl.Value, int]:
-        columns = [self._at.tile.coordinate(step, axis) for step in self._layout.threads]
-        return _linear(self._at.thread, columns, self._at.tile.coordinate(start, axis))
-
     def _global_offset(self, operand: StridedArray, start: int) -> bl.Value:
-        """In 64 bits. What chunks have in common is summed first, so that it is computed once."""
-        common, own = [], []
-        for axis, stride in zip(self._axes, operand.strides, strict=True):
-            varying, fixed = self._coordinate(start, axis)
-            common.append((varying + self._at.origin[axis]).cast(Element.U32).to_index() * stride)
-            own.append(stride * fixed)
-        return functools.reduce(operator.add, [*common, *own], bl.index(0))
+        return _offset(self._at, self._layout, self._axes, operand.strides, start)
 
     def _shared_offsets(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
         def offset(index: int) -> int:
             return bits.image(shared.columns, index) // buffer.element.bytes
 
         columns = [offset(step) for step in self._layout.threads]
-        parts = (_linear(self._at.thread, columns, offset(start)) for start in self._starts)
+        parts = (linear(self._at.thread, columns, offset(start)) for start in self._starts)
         return [varying.cast(Element.U32).to_index() + fixed for varying, fixed in parts]
+
+
+def counter_values(at: Position, layout: ThreadLayout, axes: Sequence[int], strides: Strides) -> bl.Value:
+    """For each of a thread's registers, the offset of its element."""
+    offsets = (_offset(at, layout, axes, strides, start) for start in bits.span(layout.registers))
+    return bl.concatenate([offset.cast(Element.I64).broadcast(1) for offset in offsets])
+
+
+def coordinate(at: Position, layout: ThreadLayout, start: int, axis: int) -> tuple[bl.Value, int]:
+    """Where in the tensor a thread's element at the register offset `start` lies, as in `linear`."""
+    columns = [at.tile.coordinate(step, axis) for step in layout.threads]
+    varying, fixed = linear(at.thread, columns, at.tile.coordinate(start, axis))
+    return varying + at.origin[axis], fixed
+
+
+def _offset(
+    at: Position, layout: ThreadLayout, axes: Sequence[int], strides: Strides, start: int
+) -> bl.Value:
+    """In 64 bits. What a thread's elements have in common is summed first, so that it is computed once."""
+    common, own = [strides.start], []
+    for axis, stride in zip(axes, strides.along_axes, strict=True):
+        varying, fixed = coordinate(at, layout, start, axis)
+        common.append(varying.cast(Element.U32).to_index() * stride)
+        own.append(stride * fixed)
+    return functools.reduce(operator.add, [*common, *own], bl.index(0))
 
 
 def _all(conditions: Iterable[bl.Value | bool]) -> bl.Value | bool:
@@ -134,7 +151,7 @@ def _all(conditions: Iterable[bl.Value | bool]) -> bl.Value | bool:
     return functools.reduce(operator.and_, values) if values else True
 
 
-def _linear(thread: bl.Value, columns: Sequence[int], constant: int) -> tuple[bl.Value, int]:
+def linear(thread: bl.Value, columns: Sequence[int], constant: int) -> tuple[bl.Value, int]:
     """`image(columns, thread) ^ constant`, as a value plus a number that an instruction can carry."""
     masks_by_shift: dict[int, int] = defaultdict(int)
     for source, column in enumerate(columns):

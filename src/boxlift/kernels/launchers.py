@@ -1,26 +1,20 @@
 """From a launch plan to something that can be called."""
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 
-from boxlift.kernels import pointwise
+from boxlift.kernels.programs import program_for
 from boxlift.kernels.signature import supply
 from boxlift.plan.buffers import Buffer
-from boxlift.plan.pointwise import KernelPlan, LaunchPlan, PlannedNest, Route
-from boxlift.runtime import Access, Launcher, Program
+from boxlift.plan.launches import LaunchPlan
+from boxlift.plan.sections import PlannedNest, Route
+from boxlift.runtime import Access, Launcher
 
 
-def pointwise_launcher(plan: LaunchPlan, slots: Mapping[Buffer, int]) -> Launcher:
+def launcher_for(plan: LaunchPlan, slots: Mapping[Buffer, int]) -> Launcher:
     """`slots` gives each buffer's position among the values that the launcher will be called with."""
     arguments = [argument for planned in plan.nests for argument in supply(planned, slots)]
     accesses = [access for planned in plan.nests for access in _accesses(planned)]
-    return Launcher(_compile(plan.kernel), arguments, accesses)
-
-
-@lru_cache(maxsize=1024)
-def _compile(plan: KernelPlan) -> Program:
-    # Compiling consumes a module, so the rare reader of its text has it built again.
-    return pointwise.build(plan).compile(mlir=lambda: pointwise.build(plan).text())
+    return Launcher(program_for(plan.kernel), arguments, accesses)
 
 
 def _accesses(planned: PlannedNest) -> Iterator[Access]:
@@ -37,4 +31,5 @@ def _accesses(planned: PlannedNest) -> Iterator[Access]:
             transposed=access.transposed,
             box=transfer.shared.box if by_tma and transfer.shared else None,
             swizzle=transfer.shared.swizzle if transfer.shared else 0,
+            scratch=access.is_scratch,
         )

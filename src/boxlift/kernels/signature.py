@@ -1,6 +1,8 @@
-"""What the pointwise kernel is told at a launch: its host arguments, declared and supplied side by side."""
+"""What a kernel is told at a launch: its host arguments, declared and supplied side by side."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from boxlift import language as bl
@@ -8,25 +10,36 @@ from boxlift.hopper.elements import Element
 from boxlift.language import tma
 from boxlift.plan.buffers import Buffer, Scalar
 from boxlift.plan.methods import Access
-from boxlift.plan.pointwise import PlannedNest, Route, Section, Transfer
+from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, Transfer
 from boxlift.runtime import Late, Layout, Operand
+
+
+@dataclass(frozen=True)
+class Strides:
+    along_axes: tuple[bl.Value | int, ...]
+    start: bl.Value | int = 0
 
 
 @dataclass(frozen=True)
 class StridedArray:
     array: bl.Array
-    strides: tuple[bl.Value | int, ...]
-    """Along the transfer's axes."""
+    strides: Strides
+
+
+Parameter = tma.Descriptor | StridedArray | Strides | bl.Value
 
 
 @dataclass(frozen=True)
 class SectionParameters:
     extents: tuple[bl.Value, ...]
-    inner_tile_counts: tuple[bl.Value, ...]
-    """Of every axis but the outermost."""
-    tensors: tuple[tma.Descriptor | StridedArray, ...]
-    """One for each of the section's transfers."""
-    scalars: tuple[bl.Value, ...]
+    tile_counts: Mapping[int, bl.Value]
+    """By axis, for those that a tile's number has to be divided by."""
+    operands: tuple[Parameter, ...]
+    stores: tuple[Parameter, ...]
+    steps: bl.Value
+    """The tiles in a row. This and the next two are passed only in the modes that use them."""
+    steps_per_split: bl.Value
+    blocks_per_split: bl.Value
 
 
 def stored_as(element: Element) -> Element:
@@ -35,58 +48,80 @@ def stored_as(element: Element) -> Element:
 
 def declare(module: bl.Module, section: Section) -> tuple[SectionParameters, bl.Value]:
     """Adds a section's arguments to the host function. Gives the kernel's parameters, and its block count."""
+    looping, split = section.mode is not Mode.ONE_TILE, section.mode is Mode.SPLIT
+
+    def count_parameter(count: bl.Value, used: bool = True) -> bl.Value:
+        return module.parameter(count.cast(Element.U32)) if used else count
+
     extents = [module.index_argument() for _ in section.tile.shape]
+    splits = module.index_argument() if split else 1
     counts = [bl.ceil_div(extent, size) for extent, size in zip(extents, section.tile.shape, strict=True)]
-    blocks = counts[0]
-    for count in counts[1:]:
-        blocks *= count
+    blocks = _product(counts[axis] for axis in section.block_axes)
+    steps = _product(counts[axis] for axis in section.reduced if looping)
+    divided = (*section.block_axes[1:], *(section.reduced[1:] if looping else ()))
     parameters = SectionParameters(
-        tuple(module.parameter(extent.cast(Element.I32)) for extent in extents),
-        tuple(module.parameter(count.cast(Element.U32)) for count in counts[1:]),
-        tuple(_declare_tensor(module, transfer) for transfer in section.transfers),
-        tuple(
-            module.parameter(module.scalar_argument(_passed_as(operand)))
-            for operand in section.operands
-            if isinstance(operand, Element)
-        ),
+        extents=tuple(module.parameter(extent.cast(Element.I32)) for extent in extents),
+        tile_counts={axis: count_parameter(counts[axis]) for axis in divided},
+        operands=tuple(_declare_operand(module, operand) for operand in section.operands),
+        stores=tuple(_declare_operand(module, store) for store in section.stores),
+        steps=count_parameter(steps, looping),
+        steps_per_split=count_parameter(bl.ceil_div(steps, splits), split),
+        blocks_per_split=count_parameter(blocks, split),
     )
-    return parameters, blocks
+    return parameters, blocks * splits
 
 
 def supply(planned: PlannedNest, slots: Mapping[Buffer, int]) -> Iterator[Operand | Late | int]:
     """The values of the arguments that `declare` added."""
-    yield from planned.nest.shape
-    for transfer, access in zip(planned.section.transfers, planned.accesses, strict=True):
-        yield from _supply_tensor(transfer, access, slots[access.view.buffer])
-    yield from (Late(operand.source) for operand in planned.nest.operands if isinstance(operand, Scalar))
+    nest, section, accesses = planned.nest, planned.section, iter(planned.accesses)
+    yield from map(int, nest.shape)
+    if section.mode is Mode.SPLIT:
+        yield planned.splits
+    for operand, plan in zip(
+        (*nest.operands, *nest.stores), (*section.operands, *section.stores), strict=True
+    ):
+        if isinstance(operand, Scalar):
+            yield Late(operand.source)
+        elif isinstance(plan, Transfer):
+            yield from _supply_tensor(plan, next(accesses), slots[operand.buffer])
+        else:
+            assert isinstance(plan, Counter)
+            yield from map(int, (*operand.take(plan.axes).strides, operand.offset))
 
 
-def _passed_as(element: Element) -> Element:
-    return Element.F64 if element.is_float else Element.I64
+def _product(values: Iterable[bl.Value]) -> bl.Value:
+    factors = list(values)
+    return functools.reduce(operator.mul, factors) if factors else bl.index(1)
 
 
-def _declare_tensor(module: bl.Module, transfer: Transfer) -> tma.Descriptor | StridedArray:
-    element = stored_as(transfer.element)
-    if transfer.pointer is None:
-        assert transfer.shared is not None
-        source = module.strided_argument(element, len(transfer.shared.box))
-        return module.parameter(tma.describe(source, transfer.shared.box, swizzle=transfer.shared.swizzle))
+def _declare_operand(module: bl.Module, operand: Transfer | Counter | Element) -> Parameter:
+    def number() -> bl.Value:
+        return module.parameter(module.index_argument())
+
+    if isinstance(operand, Element):
+        return module.parameter(module.scalar_argument(Element.F64 if operand.is_float else Element.I64))
+    if isinstance(operand, Counter):
+        return Strides(tuple(number() for _ in operand.axes), number())
+    element = stored_as(operand.element)
+    if operand.pointer is None:
+        assert operand.shared is not None
+        source = module.strided_argument(element, len(operand.shared.box))
+        return module.parameter(tma.describe(source, operand.shared.box, swizzle=operand.shared.swizzle))
     array = module.parameter(module.array_argument(element))
-    strides: list[bl.Value | int] = [
-        module.parameter(module.index_argument()) for _ in _passed_strides(transfer, transfer.axes)
-    ]
-    return StridedArray(array, tuple([*strides, 1][: len(transfer.axes)]))
+    strides: list[bl.Value | int] = [number() for _ in _passed_strides(operand, operand.axes)]
+    return StridedArray(array, Strides(tuple([*strides, 1][: len(operand.axes)])))
 
 
 def _supply_tensor(transfer: Transfer, access: Access, slot: int) -> Iterator[Operand | int]:
     element = stored_as(transfer.element)
-    offset_bytes = access.view.offset * element.bytes
+    offset_bytes = int(access.view.offset) * element.bytes
+    shape, strides = tuple(map(int, access.shape)), tuple(map(int, access.strides))
     if transfer.route is Route.TMA:
-        yield Operand(slot, offset_bytes, Layout(element, access.shape, access.strides))
+        yield Operand(slot, offset_bytes, Layout(element, shape, strides))
         return
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(access.shape, access.strides, strict=True))
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     yield Operand(slot, offset_bytes, Layout(element, (reach,), (1,)))
-    yield from _passed_strides(transfer, access.strides)
+    yield from _passed_strides(transfer, strides)
 
 
 def _passed_strides(transfer: Transfer, per_axis: Sequence[int]) -> Sequence[int]:

@@ -1,6 +1,6 @@
 """Typed Python functions that build a kernel's IR, and the host code that launches it. Private for now."""
 
-from boxlift.language.control import block_index, either, sync_threads, thread_index, when
+from boxlift.language.control import block_index, butterfly, either, loop, sync_threads, thread_index, when
 from boxlift.language.memory import Array, SharedBuffer
 from boxlift.language.module import Module
 from boxlift.language.values import (
@@ -21,11 +21,13 @@ __all__ = [
     "SharedBuffer",
     "Value",
     "block_index",
+    "butterfly",
     "ceil_div",
     "concatenate",
     "constant",
     "either",
     "index",
+    "loop",
     "math",
     "maximum",
     "minimum",

@@ -1,6 +1,6 @@
 """Threads, blocks and branches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -8,8 +8,9 @@ from xdsl.ir import Region
 
 from boxlift.dialects import gpu, scf
 from boxlift.hopper.elements import Element
+from boxlift.hopper.limits import WARP_THREADS
 from boxlift.language.builder import emit, entered, nested_scope, pure
-from boxlift.language.values import Value
+from boxlift.language.values import Value, concatenate, constant
 
 
 def thread_index() -> Value:
@@ -23,6 +24,36 @@ def block_index() -> Value:
 def sync_threads() -> None:
     """Waits for every thread of the block, and orders their ordinary memory accesses."""
     emit(gpu.BarrierOp())
+
+
+def butterfly(vector: Value, lane_mask: int) -> Value:
+    """Trades 32- or 64-bit elements with the lane `lane ^ lane_mask`. The whole warp takes part."""
+    mask, width = (constant(number, Element.I32).ssa for number in (lane_mask, WARP_THREADS))
+
+    def traded(word: Value) -> Value:
+        return replace(word, ssa=emit(gpu.ShuffleOp("xor", word.ssa, mask, width)).result).broadcast(1)
+
+    words = vector.bitcast(Element.I32)
+    return concatenate([traded(words[i]) for i in range(words.lanes or 0)]).bitcast(vector.element)
+
+
+def loop(
+    start: Value,
+    stop: Value,
+    initial: Sequence[Value],
+    body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+) -> list[Value]:
+    """Calls `body(i, values)` for `start <= i < stop`, each time with what it returned the time before."""
+    with entered(nested_scope()) as block:
+        counter, *carried = (
+            replace(value, ssa=block.insert_arg(value.ssa.type, place))
+            for place, value in enumerate([start, *initial])
+        )
+        emit(scf.YieldOp(*(value.ssa for value in body(counter, carried))))
+    op = emit(
+        scf.ForOp(start.ssa, stop.ssa, start.like(1).ssa, [value.ssa for value in initial], Region(block))
+    )
+    return [replace(value, ssa=result) for value, result in zip(initial, op.results, strict=True)]
 
 
 @contextmanager

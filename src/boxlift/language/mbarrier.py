@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 from boxlift.dialects import nvgpu, nvvm
 from boxlift.hopper.elements import Element
 from boxlift.language.builder import emit
-from boxlift.language.values import constant, index
+from boxlift.language.values import Value, constant, index
 
 _SUSPEND_NANOSECONDS = 10_000_000
 """How long one try may sleep. A wait tries again until the phase is over."""
@@ -25,9 +25,10 @@ class Barrier:
         """Arrives once, and keeps the phase open until copies have brought this many bytes."""
         emit(nvgpu.MBarrierArriveExpectTxOp(self.group, self.number, index(byte_count).ssa))
 
-    def wait(self, *, parity: int) -> None:
+    def wait(self, *, parity: Value | int) -> None:
         """Waits for the phase of this parity to end. The first has parity 0."""
-        phase, ticks = constant(parity, Element.BOOL), index(_SUSPEND_NANOSECONDS)
+        phase = parity.cast(Element.BOOL) if isinstance(parity, Value) else constant(parity, Element.BOOL)
+        ticks = index(_SUSPEND_NANOSECONDS)
         emit(nvgpu.MBarrierTryWaitParityOp(self.group, self.number, phase.ssa, ticks.ssa))
 
 

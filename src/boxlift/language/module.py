@@ -1,6 +1,6 @@
 """A kernel together with the host function that launches it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -21,13 +21,13 @@ from boxlift.dialects import gpu
 from boxlift.dialects.text import print_module
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
+from boxlift.hopper.recipe import Recipe
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
 from boxlift.language.builder import Scope, emit, entered, located
 from boxlift.language.memory import Array, SharedBuffer, StridedArgument
 from boxlift.language.tma import Descriptor
 from boxlift.language.values import Value, constant, index, scalar_type
 from boxlift.lowering import compile_module
-from boxlift.runtime import Program
 
 Passed = TypeVar("Passed", Value, Array, Descriptor)
 
@@ -109,10 +109,11 @@ class Module:
     def text(self) -> str:
         return print_module(self._op, locations=True)
 
-    def compile(self, *, mlir: Callable[[], str]) -> Program:
+    def compile(self) -> tuple[str, Recipe]:
+        """The PTX and how to launch it. This consumes the module."""
         compiled = compile_module(self._op)
         (recipe,) = compiled.recipes
-        return Program(self._name, compiled.ptx, recipe, mlir)
+        return compiled.ptx, recipe
 
 
 def _append_argument(block: Block, argument_type: Attribute) -> SSAValue:

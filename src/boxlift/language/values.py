@@ -72,6 +72,9 @@ class Value:
             pure((self.ssa, result), lambda: vector.BroadcastOp(self.ssa, result)), self.element, lanes
         )
 
+    def __getitem__(self, lane: int) -> Value:
+        return Value(pure((self.ssa, lane), lambda: vector.ExtractOp(self.ssa, [lane])), self.element)
+
     def take(self, lanes: Sequence[int]) -> Value:
         """A vector of these lanes, in this order."""
         return self if list(lanes) == list(range(self.lanes or 0)) else _shuffle(self, self, lanes)
@@ -103,6 +106,13 @@ class Value:
         return self._converted(f"ext{sign}i" if wider else "trunci", element)
 
     def bitcast(self, element: Element) -> Value:
+        """The same bits as another type. In a vector that may change the number of lanes."""
+        if self.lanes is not None and element.bytes != self.element.bytes:
+            lanes = self.lanes * self.element.bytes // element.bytes
+            result = _shaped(scalar_type(element), lanes)
+            return Value(
+                pure(("lanes", self.ssa, result), lambda: vector.BitcastOp(self.ssa, result)), element, lanes
+            )
         if scalar_type(element) == scalar_type(self.element):
             return replace(self, element=element)
         return self._converted("bitcast", element)

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from boxlift.hopper.elements import Element
-from boxlift.plan.formula import Formula
+from boxlift.plan.formula import Formula, Op
+from boxlift.plan.sizes import part_of
 
 _OVERLAP_EFFORT = 10_000
 
@@ -61,8 +62,40 @@ class Patched:
     patches: tuple[Patch, ...]
 
 
-Derived = Computed | Patched
-Buffer = Input | Derived
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """A buffer that folds some axes of a view. Its shape keeps them, with extent 1."""
+
+    name: str
+    element: Element
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    op: Op
+    source: View
+
+
+@dataclass(frozen=True, eq=False)
+class Temporary:
+    """Flat memory that one kernel fills for another."""
+
+    name: str
+    element: Element
+    shape: tuple[int]
+    holds_partials: bool = False
+    strides = (1,)
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """The buffer whose element `i` is `i`. It takes no memory."""
+
+    name = "positions"
+
+
+POSITIONS = Positions()
+
+Derived = Computed | Patched | Reduced
+Buffer = Input | Derived | Temporary | Positions
 
 
 @dataclass(frozen=True)
@@ -102,7 +135,7 @@ class View:
         return replace(self, shape=shape, strides=tuple(padded[len(own) :]))
 
     def narrow(self, axis: int, start: int, size: int) -> View:
-        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        shape = (*self.shape[:axis], part_of(self.shape[axis], size), *self.shape[axis + 1 :])
         return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
 
     def split(self, axis: int, inner_size: int) -> View:
@@ -117,8 +150,9 @@ class View:
         shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
-    def unsqueeze(self, axis: int) -> View:
-        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+    def unsqueeze(self, axis: int, size: int = 1) -> View:
+        """Adds an axis along which the view is broadcast."""
+        shape = (*self.shape[:axis], size, *self.shape[axis:])
         return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
 
     def coincides(self, other: View) -> bool:
@@ -158,13 +192,20 @@ def whole(buffer: Derived) -> View:
 
 def sources(buffer: Derived) -> list[View]:
     """The views that a buffer is made from."""
+    if isinstance(buffer, Reduced):
+        return [buffer.source]
     if isinstance(buffer, Patched):
         return [patch.source for patch in buffer.patches]
     return [operand for operand in buffer.operands if isinstance(operand, View)]
 
 
+def packed(buffer: Buffer, element: Element, shape: tuple[int, ...], axes: Sequence[int]) -> View:
+    """A view that moves without gaps along `axes`, outermost first, and is broadcast along the others."""
+    return View(buffer, element, shape, dense_strides(shape, axes))
+
+
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a layout without gaps whose axes, outermost first, are `order`."""
+    """The strides of a layout without gaps whose axes, outermost first, are `order`. Other axes get 0."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = stride
@@ -178,15 +219,20 @@ def memory_order(view: View) -> tuple[int, ...]:
     return tuple(sorted(moving, key=lambda axis: -view.strides[axis]))
 
 
+def loop_order(leader: View) -> list[int]:
+    """The axes longer than 1, in the order that walks the leader's memory. Its broadcast axes go first."""
+    broadcast = [axis for axis, size in enumerate(leader.shape) if size > 1 and not leader.strides[axis]]
+    return [*broadcast, *memory_order(leader)]
+
+
 def coalesce(leader: View, views: Sequence[View]) -> list[View]:
     """`views`, all of one shape, in the memory order of `leader` and with as few axes as they allow.
 
     Axes of extent 1 go, and neighbours that are contiguous in every view merge.
     """
-    axes = sorted((a for a, size in enumerate(leader.shape) if size > 1), key=lambda a: -leader.strides[a])
     shape: list[int] = []
     inner_axes: list[int] = []
-    for axis in axes:
+    for axis in loop_order(leader):
         size = leader.shape[axis]
         if shape and all(view.strides[inner_axes[-1]] == view.strides[axis] * size for view in views):
             shape[-1] *= size

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
@@ -38,6 +39,10 @@ class Op(StrEnum):
     SHIFT_RIGHT = auto()
     MINIMUM = auto()  # NaN wins
     MAXIMUM = auto()
+    SUM_OF = auto()  # these four fold their operand over the reduced axes of the nest
+    PRODUCT_OF = auto()
+    MINIMUM_OF = auto()
+    MAXIMUM_OF = auto()
     # The rest take f32 and f64, and are named as in MLIR's math dialect.
     ABSF = auto()
     ACOS = auto()
@@ -74,6 +79,7 @@ class Op(StrEnum):
 
 
 COMPARISONS = frozenset({Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL})
+REDUCTIONS = frozenset({Op.SUM_OF, Op.PRODUCT_OF, Op.MINIMUM_OF, Op.MAXIMUM_OF})
 
 # Rough instruction counts, which only steer how far a kernel unrolls. An op not listed counts 1.
 _COSTS = {
@@ -115,6 +121,18 @@ class Formula:
         """The positions of the operands that it reads."""
         return frozenset(step.literal for step in self.steps if step.op is Op.OPERAND)
 
+    @property
+    def reductions(self) -> list[int]:
+        return [position for position, step in enumerate(self.steps) if step.op in REDUCTIONS]
+
+    def needed_for(self, wanted: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The steps to take, in order, to get from the values that are `known` to those `wanted`."""
+        live = set(wanted)
+        for position in reversed(range(len(self.steps))):
+            if position in live and position not in known:
+                live.update(self.steps[position].inputs)
+        return [position for position in sorted(live) if position not in known]
+
 
 class FormulaBuilder:
     """Collects steps. An equal step is added only once."""
@@ -138,26 +156,31 @@ class FormulaBuilder:
             converted = np.array(value).astype(element.dtype)
         return self.add(Step(Op.CONSTANT, element, literal=int(converted.view(f"u{element.bytes}"))))
 
-    def inline(self, formula: Formula, operands: Sequence[Term] | Mapping[int, Term]) -> list[Term]:
-        """The results of `formula`, applied to terms of this builder."""
-        terms: list[Term] = []
-        for step in formula.steps:
+    def inline(
+        self, formula: Formula, operand: Callable[[int], Term], known: Mapping[int, Term] | None = None
+    ) -> list[Term]:
+        """The results of `formula` in this builder. `operand` is asked only for those that they need.
+
+        `known` replaces some of its steps.
+        """
+        terms = dict(known or {})
+        for position in formula.needed_for(formula.results, terms):
+            step = formula.steps[position]
             if step.op is Op.OPERAND:
-                terms.append(operands[step.literal])
+                terms[position] = operand(step.literal)
             else:
-                terms.append(self.add(replace(step, inputs=tuple(terms[i].position for i in step.inputs))))
+                terms[position] = self.add(
+                    replace(step, inputs=tuple(terms[i].position for i in step.inputs))
+                )
         return [terms[i] for i in formula.results]
 
     def finish(self, results: Sequence[Term]) -> Formula:
         """The steps that `results` need."""
-        live = {term.position for term in results}
-        for position in reversed(range(len(self.steps))):
-            if position in live:
-                live.update(self.steps[position].inputs)
-        moved = {old: new for new, old in enumerate(sorted(live))}
+        everything = Formula(tuple(self.steps), tuple(term.position for term in results))
+        moved = {old: new for new, old in enumerate(everything.needed_for(everything.results))}
         kept = (self.steps[old] for old in moved)
         steps = tuple(replace(step, inputs=tuple(moved[i] for i in step.inputs)) for step in kept)
-        return Formula(steps, tuple(moved[term.position] for term in results))
+        return Formula(steps, tuple(moved[position] for position in everything.results))
 
 
 @dataclass(frozen=True)
@@ -272,6 +295,16 @@ class Term:
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+
+def identity(reduction: Op, element: Element) -> Number:
+    """The value that a reduction ignores."""
+    if reduction in (Op.SUM_OF, Op.PRODUCT_OF):
+        return int(reduction is Op.PRODUCT_OF)
+    if element.is_float:
+        return math.inf if reduction is Op.MINIMUM_OF else -math.inf
+    bounds = np.iinfo(element.dtype)
+    return bounds.max if reduction is Op.MINIMUM_OF else bounds.min
 
 
 def opmath(element: Element) -> Element:

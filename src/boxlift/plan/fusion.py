@@ -1,12 +1,14 @@
 """Decides which buffers are stored, which nests share their loads, and what must wait for what."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
 
-from boxlift.plan.buffers import Buffer, Computed, Derived, Input, View, dense_strides, sources, whole
-from boxlift.plan.formula import FormulaBuilder, Op
+from boxlift.plan.buffers import Buffer, Derived, Input, Temporary, View, memory_order, packed, sources, whole
+from boxlift.plan.formula import Op
 from boxlift.plan.inlining import NeedsStoring, inline
-from boxlift.plan.nest import Nest, share_loads
+from boxlift.plan.nest import Nest, NestBuilder, share_loads
 
 MAX_DEPTH = 128
 """The longest chain of buffers that is inlined, which bounds a kernel's code and the recursion."""
@@ -23,13 +25,17 @@ class Update:
     value: View
 
 
-def fuse(outputs: Sequence[Derived], updates: Sequence[Update] = ()) -> list[Stage]:
-    """The stages that store `outputs` and make `updates`. They may store other buffers on the way."""
+def fuse(outputs: Sequence[Derived], updates: Sequence[Update], fits: Callable[[Nest], bool]) -> list[Stage]:
+    """The stages that store `outputs` and make `updates`. They may store other buffers on the way.
+
+    `fits` says whether one thread block can hold what a nest needs.
+    """
     buffers = _topological([*outputs, *(update.value.buffer for update in updates)])
     stored = _too_deep(buffers)
     while True:
         try:
-            return [stage for stage in _schedule(buffers, stored, outputs, updates) if stage]
+            in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
+            return [stage for stage in _schedule(in_order, outputs, updates, fits) if stage]
         except NeedsStoring as request:
             assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
             stored.add(request.buffer)
@@ -40,7 +46,7 @@ def _topological(roots: Sequence[Buffer]) -> list[Derived]:
     stack = [(root, False) for root in reversed(roots)]
     while stack:
         buffer, expanded = stack.pop()
-        if isinstance(buffer, Input) or buffer in done:
+        if not isinstance(buffer, Derived) or buffer in done:
             continue
         if expanded:
             done[buffer] = None
@@ -58,40 +64,41 @@ def _too_deep(buffers: Sequence[Derived]) -> set[Derived]:
 
 
 def _schedule(
-    buffers: Sequence[Derived], stored: set[Derived], outputs: Sequence[Derived], updates: Sequence[Update]
+    stored: Mapping[Derived, None],
+    outputs: Sequence[Derived],
+    updates: Sequence[Update],
+    fits: Callable[[Nest], bool],
 ) -> Iterator[Stage]:
+    """`stored` lists each buffer after those that it is made from."""
+
+    def writing(value: View, destination: View) -> list[Nest]:
+        return [] if 0 in destination.shape else list(inline(value, destination, stored, fits))
+
     stages: list[Stage] = []
     ready_at: dict[Buffer, int] = {}
-    for buffer in buffers:
-        if buffer in stored:
-            nests = _nests(whole(buffer), whole(buffer), stored)
-            level = max((ready_at.get(load.buffer, 0) for nest in nests for load in nest.loads), default=0)
-            if level == len(stages):
-                stages.append([])
-            stages[level] += nests
-            ready_at[buffer] = level + 1
-    yield from map(share_loads, stages)
+    for buffer in stored:
+        nests = writing(whole(buffer), whole(buffer))
+        level = max((ready_at.get(load.buffer, 0) for nest in nests for load in nest.loads), default=0)
+        if level == len(stages):
+            stages.append([])
+        stages[level] += nests
+        ready_at[buffer] = level + 1
+    yield from (share_loads(stage, fits) for stage in stages)
 
-    results = [
-        nest for out in outputs if out not in stored for nest in _nests(whole(out), whole(out), stored)
-    ]
-    writes = [nest for update in updates for nest in _nests(update.value, update.destination, stored)]
+    results = [nest for out in outputs if out not in stored for nest in writing(whole(out), whole(out))]
+    writes = [nest for update in updates for nest in writing(update.value, update.destination)]
     writes = [nest for nest in writes if not _changes_nothing(nest)]
-    if _is_safe(together := share_loads(results + writes)):
+    if _is_safe(together := share_loads(results + writes, fits)):
         yield together
-    elif _is_safe(alone := share_loads(writes)):
-        yield share_loads(results)
+    elif _is_safe(alone := share_loads(writes, fits)):
+        yield share_loads(results, fits)
         yield alone
     else:
         detours = [_through_temporary(nest) for nest in writes]
-        yield share_loads(results + [first for first, _ in detours])
-        yield [second for _, second in detours]
-
-
-def _nests(value: View, destination: View, stored: set[Derived]) -> list[Nest]:
-    if 0 in destination.shape:
-        return []
-    return list(inline(value, destination, stored))
+        yield share_loads(results + [first for first, _ in detours], fits)
+        copies = [second for _, second in detours]
+        # Where destinations overlap, the last write holds.
+        yield from [copies] if _is_safe(copies) else ([copy] for copy in copies)
 
 
 def _changes_nothing(nest: Nest) -> bool:
@@ -100,12 +107,13 @@ def _changes_nothing(nest: Nest) -> bool:
 
 
 def _is_safe(stage: Stage) -> bool:
-    """Whether each element of an input that is overwritten is read only by the thread block writing it."""
+    """Whether each element of an input is written at most once, and then read only by its writer's block."""
+    writes = [(nest, store) for nest in stage for store in nest.stores if isinstance(store.buffer, Input)]
     return not any(
+        first.may_overlap(second) for (_, first), (_, second) in combinations(writes, 2)
+    ) and not any(
         store.may_overlap(load) and not (reader is writer and store.coincides(load))
-        for writer in stage
-        for store in writer.stores
-        if isinstance(store.buffer, Input)
+        for writer, store in writes
         for reader in stage
         for load in reader.loads
     )
@@ -114,10 +122,9 @@ def _is_safe(stage: Stage) -> bool:
 def _through_temporary(nest: Nest) -> tuple[Nest, Nest]:
     """A nest that computes into new memory, and one that copies from there to the destination."""
     (store,) = nest.stores
-    builder = FormulaBuilder()
-    copy = builder.finish([builder.operand(0, store.element)])
-    order = sorted(range(len(store.shape)), key=lambda axis: -store.strides[axis])
-    strides = dense_strides(store.shape, order)
-    name = f"{store.buffer.name}_update"
-    temporary = whole(Computed(name, store.element, store.shape, strides, nest.formula, nest.operands))
-    return Nest(nest.operands, nest.formula, (temporary,)), Nest((temporary,), copy, (store,))
+    axes = memory_order(store)
+    memory = Temporary(f"{store.buffer.name}_update", store.element, (math.prod(store.take(axes).shape),))
+    temporary = packed(memory, store.element, store.shape, axes)
+    builder = NestBuilder()
+    copy = builder.finish([builder.operand(temporary.take(axes))], [store.take(axes)])
+    return replace(nest, stores=(temporary,)), copy

@@ -6,20 +6,23 @@ a digit would carry, as in a reshape of a permuted view, a loop axis is split; w
 one patch into another, the loops are cut in two. No index is ever divided at run time.
 """
 
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from boxlift.plan.buffers import (
     Buffer,
     Computed,
     Derived,
-    Input,
     Patch,
     Patched,
+    Reduced,
     Scalar,
     View,
     coalesce,
+    dense_strides,
     memory_order,
+    packed,
     whole,
 )
 from boxlift.plan.formula import Term
@@ -31,7 +34,7 @@ MAX_PIECES = 64
 
 @dataclass
 class NeedsStoring(Exception):
-    """A buffer has to exist in memory: no strides express how it is read, or it has too many operands."""
+    """A buffer has to exist in memory: no strides express how it is read, or the nest would not fit."""
 
     buffer: Derived
 
@@ -40,6 +43,13 @@ class NeedsStoring(Exception):
 class _Split(Exception):
     axis: int
     inner_size: int
+
+
+@dataclass
+class _Extend(Exception):
+    """A reduction needs loops of its own."""
+
+    sizes: Sequence[int]
 
 
 @dataclass
@@ -62,23 +72,33 @@ class _Index:
         return max(range(len(self.steps)), key=self.steps.__getitem__)
 
 
-def inline(value: View, destination: View, stored: Container[Buffer]) -> Iterator[Nest]:
+def inline(
+    value: View, destination: View, stored: Container[Buffer], fits: Callable[[Nest], bool]
+) -> Iterator[Nest]:
     """Nests that together write `value` to `destination`, loading inputs and `stored` buffers only."""
     pending, pieces = [(value, destination)], 1
     while pending:
         source, target = pending.pop()
+        inliner = _Inliner(stored, destination.buffer)
         try:
-            yield _Inliner(stored, destination.buffer).nest(source, target)
+            nest = inliner.nest(source, target)
         except _Split as split:
-            pending.append(
-                (source.split(split.axis, split.inner_size), target.split(split.axis, split.inner_size))
-            )
+            axis, size = split.axis, split.inner_size
+            pending.append((source.split(axis, size), target.split(axis, size)))
+        except _Extend as extension:
+            for size in extension.sizes:
+                source, target = (view.unsqueeze(len(view.shape), size) for view in (source, target))
+            pending.append((source, target))
         except _Cut as cut:
             pieces += cut.buffer is not destination.buffer
             if pieces > MAX_PIECES:
                 raise NeedsStoring(cut.buffer) from None
             for start, size in (cut.position, source.shape[cut.axis] - cut.position), (0, cut.position):
                 pending.append((source.narrow(cut.axis, start, size), target.narrow(cut.axis, start, size)))
+        else:
+            if not fits(nest):
+                raise NeedsStoring(inliner.reductions[0])
+            yield nest
 
 
 class _Inliner:
@@ -88,23 +108,62 @@ class _Inliner:
         self._builder = NestBuilder()
         self._terms: dict[View, Term] = {}
         self._operands: dict[Term, frozenset[int]] = {}
+        self._reduced: list[int] = []
+        self.reductions: list[Reduced] = []
+        """Those that were inlined, innermost first."""
 
     def nest(self, source: View, target: View) -> Nest:
-        return self._builder.finish([self._read(source)], [target])
+        nest = self._builder.finish([self._read(source)], [target], self._reduced)
+        for loop in _broadcast_loops(target):
+            if loop not in self._reduced:
+                # It was added for a reduction that fell to another piece.
+                nest = nest.narrow(loop, 0, 1)
+        return nest
 
     def _read(self, view: View) -> Term:
         view = view.broadcast(view.shape)
         if view not in self._terms:
             buffer = view.buffer
-            if isinstance(buffer, Input) or (buffer in self._stored and buffer is not self._being_written):
+            if not isinstance(buffer, Derived) or (
+                buffer in self._stored and buffer is not self._being_written
+            ):
                 term = self._operand(view)
             elif isinstance(buffer, Computed):
                 term = self._compute(buffer, view)
+            elif isinstance(buffer, Reduced):
+                term = self._reduce(buffer, view)
             else:
                 term = self._read(_patch_source(buffer, view))
             self._terms[view] = term.bitcast(view.element)
             self._operands[self._terms[view]] = self._operands[term]
         return self._terms[view]
+
+    def _reduce(self, buffer: Reduced, view: View) -> Term:
+        """The loops along which the result is broadcast become those that walk its rows."""
+        source = buffer.source
+        folded = [axis for axis, size in enumerate(source.shape) if size != buffer.shape[axis]]
+        length = math.prod(source.shape[axis] for axis in folded)
+        loops = _broadcast_loops(view)
+        if not loops and not self._reduced:
+            raise _Extend([source.shape[axis] for axis in folded])
+        if math.prod(view.shape[loop] for loop in loops) != length or self._reduced not in ([], loops):
+            raise NeedsStoring(buffer)
+        self._reduced = loops
+
+        # Think of the source as laid out row after row, in the order of the result.
+        rows = packed(buffer, buffer.element, source.shape, [*memory_order(whole(buffer)), *folded])
+        in_row = dense_strides(view.shape, loops)
+        strides = tuple(stride * length + step for stride, step in zip(view.strides, in_row, strict=True))
+        layout, source = coalesce(rows, [rows, source])
+        indices = _indices(buffer, layout, replace(view, strides=strides, offset=view.offset * length))
+        try:
+            element = self._read(_compose(source, indices, view.shape))
+        except _Cut as cut:
+            raise NeedsStoring(cut.buffer) if cut.axis in loops else cut from None
+        self.reductions.append(buffer)
+        result = element.apply(buffer.op)
+        self._operands[result] = self._operands[element]
+        return result
 
     def _operand(self, operand: View | Scalar) -> Term:
         term = self._builder.operand(operand)
@@ -121,11 +180,15 @@ class _Inliner:
         if len(operands) >= MAX_OPERANDS:
             needs = {op: len(self._operands[term]) for op, term in zip(buffer.operands, terms, strict=True)}
             widest = max(needs, key=needs.__getitem__)
-            assert isinstance(widest, View) and not isinstance(widest.buffer, Input)
+            assert isinstance(widest, View) and isinstance(widest.buffer, Derived)
             raise NeedsStoring(widest.buffer)
-        (result,) = self._builder.formula.inline(buffer.formula, terms)
+        (result,) = self._builder.formula.inline(buffer.formula, terms.__getitem__)
         self._operands[result] = operands
         return result
+
+
+def _broadcast_loops(view: View) -> list[int]:
+    return [loop for loop, size in enumerate(view.shape) if size > 1 and not view.strides[loop]]
 
 
 def _indices(buffer: Derived, layout: View, view: View) -> list[_Index]:

@@ -13,8 +13,8 @@ from boxlift.hopper import limits
 from boxlift.hopper.swizzle import SWIZZLE_SPANS, swizzled
 from boxlift.plan import bits
 
-_LANE_BITS = bits.log2(limits.WARP_THREADS)
-_BANK_ROW_BYTES = limits.SHARED_BANKS * limits.BANK_BYTES
+LANE_BITS = bits.log2(limits.WARP_THREADS)
+BANK_ROW_BYTES = limits.SHARED_BANKS * limits.BANK_BYTES
 
 
 @dataclass(frozen=True)
@@ -94,10 +94,12 @@ def thread_layout(
     vectors: Mapping[int, int],
     thread_count: int,
     accesses: Sequence[SharedAccess] = (),
+    reduced: Sequence[int] = (),
 ) -> ThreadLayout:
     """Deals out the elements along `axes`, with `vectors[axis]` neighbours kept in one thread.
 
-    Successive lanes step along the last axis, unless that would make `accesses` collide on banks.
+    Successive lanes step along the last axis, unless that would make `accesses` collide on banks. Warps take
+    different rows where they can, since a row that spans warps has to be reduced through shared memory.
     """
     held: list[int] = []
     free: list[int] = []
@@ -105,8 +107,9 @@ def thread_layout(
         count = bits.log2(vectors.get(axis, 1))
         held += tile.bits(axis)[:count]
         free += tile.bits(axis)[count:]
-    dealt = list(_lanes(tuple(free), tuple(accesses)))
-    for bit in free:
+    in_row = tile.mask(reduced)
+    dealt = list(_lanes(tuple(free), tuple(accesses), in_row))
+    for bit in sorted(free, key=lambda bit: bool(bit & in_row)):
         if bits.rank([*dealt, bit]) > len(dealt):
             dealt.append(bit)
     thread_bits = bits.log2(thread_count)
@@ -114,16 +117,18 @@ def thread_layout(
 
 
 @lru_cache(maxsize=1024)
-def _lanes(free: tuple[int, ...], accesses: tuple[SharedAccess, ...]) -> tuple[int, ...]:
+def _lanes(free: tuple[int, ...], accesses: tuple[SharedAccess, ...], in_row: int) -> tuple[int, ...]:
     """Picks each lane bit's step greedily.
 
     When one operand runs along rows and another along columns, no straight line of lanes suits both, but a
-    diagonal does: so a step may move several bits at once.
+    diagonal does: so a step may move several bits at once. It stays within a reduction's row or wholly
+    outside it, so that a shuffle can fold it.
     """
-    candidates = [sum(group) for count in (1, 2, 3) for group in combinations(free, count)]
+    steps = (sum(group) for count in (1, 2, 3) for group in combinations(free, count))
+    candidates = [step for step in steps if step & in_row in (0, step)]
     floor = sum(access.weight for access in accesses)
     lanes: list[int] = []
-    for _ in range(min(_LANE_BITS, len(free))):
+    for _ in range(min(LANE_BITS, len(free))):
         best, fewest = 0, math.inf
         for step in candidates:
             if bits.rank([*lanes, step]) > len(lanes):
@@ -138,6 +143,6 @@ def _lanes(free: tuple[int, ...], accesses: tuple[SharedAccess, ...]) -> tuple[i
 
 def _conflict_ways(access: SharedAccess, lanes: Sequence[int]) -> int:
     """Distinct words wanted from one bank, among the lanes that the hardware serves together."""
-    together = min(bits.log2(_BANK_ROW_BYTES // access.width_bytes), _LANE_BITS)
+    together = min(bits.log2(BANK_ROW_BYTES // access.width_bytes), LANE_BITS)
     words = [bits.image(access.columns, lane) // limits.BANK_BYTES for lane in lanes[:together]]
     return 1 << (bits.rank(words) - bits.rank(word % limits.SHARED_BANKS for word in words))

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from boxlift.errors import Finding
 from boxlift.hopper import limits, map_rules
-from boxlift.plan.buffers import View, memory_order
+from boxlift.plan.buffers import Temporary, View, memory_order
+from boxlift.plan.nest import Nest
+from boxlift.plan.sizes import Varying, typical
 
 STREAMED_BYTES = 1 << 20
 """By default, an operand that needs no transpose uses TMA from this size on."""
@@ -25,10 +27,16 @@ class Access:
     is_store: bool
     axes: tuple[int, ...]
     """Those that it moves along, in memory order."""
+    per_row: bool
+    """Whether it has one element for each row of a reduction."""
 
     @classmethod
-    def of(cls, view: View, *, is_store: bool) -> "Access":
-        return cls(view, is_store, memory_order(view))
+    def of(cls, nest: Nest, view: View, *, is_store: bool) -> "Access":
+        return cls(view, is_store, memory_order(view), nest.per_row(view))
+
+    @property
+    def is_scratch(self) -> bool:
+        return isinstance(self.view.buffer, Temporary) and self.view.buffer.holds_partials
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -43,7 +51,7 @@ class Access:
     @property
     def crosswise(self) -> bool:
         """Whether the transpose changes the innermost axis, so that threads have to trade elements."""
-        return bool(self.axes) and self.axes[-1] != max(self.axes)
+        return bool(self.axes) and not self.per_row and self.axes[-1] != max(self.axes)
 
     @property
     def broadcast(self) -> bool:
@@ -64,9 +72,18 @@ class Access:
             return 1
         element_bytes = self.view.element.bytes
         alignments = limits.MAX_ACCESS_BYTES | self.view.address
+        if self.is_scratch and self.is_store:
+            # The partial results of the next split follow at once.
+            alignments |= self.view.bytes
         for stride in self.strides[:-1]:
             alignments |= stride * element_bytes
-        return max((alignments & -alignments) // element_bytes, 1)
+        width_bytes = alignments & -alignments
+        if width_bytes < limits.MAX_ACCESS_BYTES and any(
+            isinstance(size, Varying) for size in self.view.shape
+        ):
+            # One kernel serves every partial alignment.
+            return 1
+        return max(width_bytes // element_bytes, 1)
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,8 @@ def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> 
     """`exchanging` says that some access of the nest is crosswise, so all pass through shared memory."""
     if options.use_tensor_descriptor is False:
         return Choice(False, "use_tensor_descriptor is False")
+    if access.is_scratch and access.is_store:
+        return Choice(False, "a few partial results from each block")
     if access.transposed and not options.transpose_discontiguous_tensor_descriptor:
         return Choice(False, "it is permuted, and transpose_discontiguous_tensor_descriptor is False")
     if findings := list(_findings(access)):
@@ -87,13 +106,15 @@ def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> 
         return Choice(True, "legal, and use_tensor_descriptor is True")
     if access.crosswise:
         return Choice(True, "transposed, so its tile is swizzled on the way")
+    if access.per_row:
+        return Choice(False, "only one element for each row")
     if access.broadcast:
         return Choice(False, "broadcast, so pointer loads find it in the cache")
     if exchanging:
         return Choice(True, "its tile meets a transposed one in shared memory")
-    if access.view.bytes >= STREAMED_BYTES:
+    if (size := typical(access.view.bytes)) >= STREAMED_BYTES:
         return Choice(True, "large and streamed")
-    return Choice(False, f"{access.view.bytes} bytes are too few to repay a descriptor")
+    return Choice(False, f"{size} bytes are too few to repay a descriptor")
 
 
 def _findings(access: Access) -> Iterator[Finding]:

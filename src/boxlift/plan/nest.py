@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from operator import mul
 
-from boxlift.plan.buffers import Scalar, View, coalesce, memory_order
+from boxlift.hopper.elements import Element
+from boxlift.plan.buffers import POSITIONS, Scalar, View, coalesce, loop_order, memory_order, packed
 from boxlift.plan.formula import Formula, FormulaBuilder, Term
 
 MAX_OPERANDS = 16
@@ -16,11 +17,16 @@ MAX_OPERANDS = 16
 
 @dataclass(frozen=True)
 class Nest:
-    """Every view has the nest's shape. Result `i` of the formula goes to `stores[i]`."""
+    """Every view has the nest's shape. Result `i` of the formula goes to `stores[i]`.
+
+    A *row* is the set of elements that differ only on the reduced axes. A value that has one element for
+    each row is stored through a view that is broadcast along them.
+    """
 
     operands: tuple[View | Scalar, ...]
     formula: Formula
     stores: tuple[View, ...]
+    reduced: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,11 +34,24 @@ class Nest:
 
     @property
     def loads(self) -> tuple[View, ...]:
-        return tuple(operand for operand in self.operands if isinstance(operand, View))
+        return tuple(op for op in self.operands if isinstance(op, View) and op.buffer is not POSITIONS)
 
     @property
     def views(self) -> tuple[View, ...]:
-        return self.loads + self.stores
+        return (*(operand for operand in self.operands if isinstance(operand, View)), *self.stores)
+
+    def per_row(self, view: View) -> bool:
+        """Whether the nest reduces, and the view has one element for each row."""
+        return bool(self.reduced) and not any(view.strides[axis] for axis in self.reduced)
+
+    @property
+    def resident(self) -> bool:
+        """Whether a tile has to hold whole rows, since they are used beyond the first pass over them."""
+        if not self.reduced:
+            return False
+        reductions = self.formula.reductions
+        folded = self.formula.needed_for(self.formula.steps[position].inputs[0] for position in reductions)
+        return not all(map(self.per_row, self.stores)) or not set(reductions).isdisjoint(folded)
 
     def map_views(self, change: Callable[[View], View]) -> Nest:
         operands = tuple(change(op) if isinstance(op, View) else op for op in self.operands)
@@ -42,12 +61,18 @@ class Nest:
         return self.map_views(lambda view: view.narrow(axis, start, size))
 
     def split(self, axis: int, inner_size: int) -> Nest:
-        return self.map_views(lambda view: view.split(axis, inner_size))
+        reduced = (*(a for a in self.reduced if a <= axis), *(a + 1 for a in self.reduced if a >= axis))
+        return replace(self.map_views(lambda view: view.split(axis, inner_size)), reduced=reduced)
 
     def coalesced(self, leader: View) -> Nest:
         """The same work with the fewest axes, in the memory order of one of its views."""
-        changed = dict(zip(self.views, coalesce(leader, self.views), strict=True))
-        return self.map_views(changed.__getitem__)
+        # A view that moves only within a row keeps reduced axes from merging with the others.
+        in_row = packed(
+            POSITIONS, Element.I64, self.shape, [a for a in loop_order(leader) if a in self.reduced]
+        )
+        in_row, *views = coalesce(leader, [in_row, *self.views])
+        changed = dict(zip(self.views, views, strict=True))
+        return replace(self.map_views(changed.__getitem__), reduced=memory_order(in_row))
 
 
 class NestBuilder:
@@ -61,11 +86,16 @@ class NestBuilder:
         position = self._operands.setdefault(operand, len(self._operands))
         return self.formula.operand(position, operand.element)
 
-    def finish(self, results: Sequence[Term], stores: Sequence[View]) -> Nest:
-        return Nest(tuple(self._operands), self.formula.finish(results), tuple(stores))
+    def inline(self, nest: Nest, known: Mapping[int, Term] | None = None) -> list[Term]:
+        return self.formula.inline(
+            nest.formula, lambda position: self.operand(nest.operands[position]), known
+        )
+
+    def finish(self, results: Sequence[Term], stores: Sequence[View], reduced: Sequence[int] = ()) -> Nest:
+        return Nest(tuple(self._operands), self.formula.finish(results), tuple(stores), tuple(reduced))
 
 
-def share_loads(nests: Sequence[Nest]) -> list[Nest]:
+def share_loads(nests: Sequence[Nest], fits: Callable[[Nest], bool]) -> list[Nest]:
     """Merges the nests that can be lined up on data that they both load."""
     groups: list[Nest] = []
     last_reader: dict[View, int] = {}
@@ -73,7 +103,9 @@ def share_loads(nests: Sequence[Nest]) -> list[Nest]:
         loads = _loads_by_data(nest)
         for data, load in loads.items():
             position = last_reader.get(data)
-            if position is not None and (merged := _merge(groups[position], nest.coalesced(load), data)):
+            if position is not None and (
+                merged := _merge(groups[position], nest.coalesced(load), data, fits)
+            ):
                 groups[position] = merged
                 break
         else:
@@ -89,12 +121,22 @@ def _loads_by_data(nest: Nest) -> dict[View, View]:
     return {coalesce(load, [load])[0]: load for load in nest.loads if len(memory_order(load)) == rank}
 
 
-def _merge(group: Nest, nest: Nest, data: View) -> Nest | None:
+def _merge(group: Nest, nest: Nest, data: View, fits: Callable[[Nest], bool]) -> Nest | None:
     aligned = _common_shape(group.coalesced(_loads_by_data(group)[data]), nest)
-    if aligned is None:
+    if aligned is None or len({part.reduced for part in aligned} - {()}) > 1:
         return None
-    merged = _concatenate(aligned)
-    return merged if len(merged.operands) + len(merged.stores) <= MAX_OPERANDS else None
+    builder = NestBuilder()
+    results = [term for part in aligned for term in builder.inline(part)]
+    stores = [store for part in aligned for store in part.stores]
+    merged = builder.finish(results, stores, max(part.reduced for part in aligned))
+    if (
+        merged.resident
+        and not any(part.resident for part in aligned)
+        and len(merged.shape) - 1 not in merged.reduced
+    ):
+        # Holding whole columns would make the tiles narrow, which costs more than a second read.
+        return None
+    return merged if len(merged.operands) + len(merged.stores) <= MAX_OPERANDS and fits(merged) else None
 
 
 def _common_shape(*nests: Nest) -> list[Nest] | None:
@@ -110,11 +152,3 @@ def _common_shape(*nests: Nest) -> list[Nest] | None:
         return nest
 
     return [refine(nest) for nest in nests]
-
-
-def _concatenate(nests: Sequence[Nest]) -> Nest:
-    builder = NestBuilder()
-    results = []
-    for nest in nests:
-        results += builder.formula.inline(nest.formula, [builder.operand(op) for op in nest.operands])
-    return builder.finish(results, [store for nest in nests for store in nest.stores])

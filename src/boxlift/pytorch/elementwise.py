@@ -1,4 +1,4 @@
-"""The elementwise ops that boxlift generates, and how each converts its arguments."""
+"""The elementwise ops and plain reductions that boxlift generates, and how each converts its arguments."""
 
 import math
 import operator
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-from boxlift.hopper.elements import Element
 from boxlift.plan.formula import Op, Term
 from boxlift.pytorch import numerics
 
@@ -49,8 +48,8 @@ _ARITHMETIC: dict[str, _Function] = {
     **{name: _primitive(Op(name)) for name in _FLOAT_FUNCTIONS.split()},
     "abs": numerics.absolute,
     "add": numerics.add,
-    "addcdiv": lambda x, a, b, value: x + value * (a / b),
-    "addcmul": lambda x, a, b, value: x + value * a * b,
+    "addcdiv": lambda x, a, b, value: x + value * a / b,
+    "addcmul": lambda x, a, b, value: numerics.add(x, b, value * a),
     "ceil": partial(numerics.whole_number, rounding=Op.CEIL),
     "celu": lambda x, alpha: numerics.elu(x, alpha, x.like(1), 1 / alpha),
     "deg2rad": lambda x: x * (math.pi / 180),
@@ -58,6 +57,7 @@ _ARITHMETIC: dict[str, _Function] = {
     "elu": numerics.elu,
     "floor": partial(numerics.whole_number, rounding=Op.FLOOR),
     "floor_divide": numerics.floor_divide,
+    "fma": _primitive(Op.FMA),
     "frac": lambda x: x - numerics.whole_number(x, Op.TRUNC),
     "gelu": numerics.gelu,
     "hardsigmoid": lambda x: numerics.clamp(x + 3, 0, 6) / 6,
@@ -133,7 +133,7 @@ _MOVE: dict[str, _Function] = {
     **dict.fromkeys(["_to_copy", "clone", "convert_element_type", "lift_fresh_copy"], lambda x: x),
     **dict.fromkeys(["copy", "fill", "full", "full_like", "new_full", "scalar_tensor"], lambda *xs: xs[-1]),
     **dict.fromkeys(["new_ones", "ones", "ones_like"], lambda *_: 1),
-    **dict.fromkeys(["new_zeros", "zero", "zeros", "zeros_like"], lambda *_: 0),
+    **dict.fromkeys(["empty_like", "new_empty", "new_zeros", "zero", "zeros", "zeros_like"], lambda *_: 0),
     "bitwise_and": operator.and_,
     "bitwise_not": operator.invert,
     "bitwise_or": operator.or_,
@@ -155,5 +155,11 @@ DEFINITIONS = {
     for name, function in functions.items()
 }
 
-ELEMENTS = frozenset(Element) - {Element.F8E4M3, Element.F8E5M2}
-"""The types that kernels compute on."""
+REDUCTIONS = {
+    "all": Op.MINIMUM_OF,
+    "amax": Op.MAXIMUM_OF,
+    "amin": Op.MINIMUM_OF,
+    "any": Op.MAXIMUM_OF,
+    "prod": Op.PRODUCT_OF,
+    "sum": Op.SUM_OF,
+}

@@ -1,12 +1,16 @@
 """Questions about the nodes of an ATen graph."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
+
+from boxlift.plan.sizes import Varying
+from boxlift.pytorch.dtypes import DTYPES
 
 aten = torch.ops.aten
 
@@ -17,6 +21,7 @@ _RELATIVE_VIEWS = {
     *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold", "unsafe_split"),
     *("unsqueeze", "view"),
 }
+_SIZE_THAT_DEPENDS_ON_DATA = 1 << 16
 _BOOKKEEPING_PREFIXES = ("sym_", "_assert", "empty", "new_empty", "_local_scalar_dense", "is_same_size")
 
 
@@ -35,6 +40,28 @@ def fake(node: fx.Node) -> Any:
 
 def fake_tensors(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(fake(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """A size as it was when the graph was traced. Unlike `int`, this adds no guard."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    expression = size.node.expr
+    return int(expression.subs(dict.fromkeys(expression.free_symbols, _SIZE_THAT_DEPENDS_ON_DATA)))
+
+
+def marked(shape: Sequence[int], tensor: torch.Tensor) -> tuple[int, ...]:
+    """A real shape, with a mark on each size that is symbolic in the fake `tensor`."""
+
+    def mark(size: int, symbolic: int | torch.SymInt) -> int:
+        if isinstance(symbolic, int) or symbolic.node.expr.is_number:
+            return int(size)
+        content, _ = symbolic.node.expr.as_content_primitive()
+        return Varying(size, example_size(symbolic), int(content) if content.is_Integer else 1)
+
+    return tuple(map(mark, shape, tensor.shape))
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
@@ -57,9 +84,23 @@ def viewed(node: fx.Node) -> fx.Node | None:
         return base if viewed(base) else None
     if op_name(node) not in _RELATIVE_VIEWS or not is_plain(fake(base)):
         return None
+    if not all(tensor.dtype in DTYPES for tensor in [fake(base), *fake_tensors(node)]):
+        return None
     if node.target is aten.view.dtype and fake(node).element_size() != fake(base).element_size():
         return None
     return base
+
+
+def root(node: fx.Node) -> fx.Node:
+    """What a chain of views starts from."""
+    while base := viewed(node):
+        node = base
+    return node
+
+
+def final_users(node: fx.Node) -> list[fx.Node]:
+    """The nodes that use this one, directly or through views."""
+    return [final for user in node.users for final in (final_users(user) if viewed(user) is node else [user])]
 
 
 def is_plain(value: Any) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from boxlift.errors import UnsupportedError
 from boxlift.plan.formula import Number, Op, Term, opmath
+from boxlift.pytorch.dtypes import torch_dtype
 
 
 def is_nan(x: Term) -> Term:
@@ -164,7 +165,7 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
 def nan_to_num(x: Term, nan: Term | None, positive: Term | None, negative: Term | None) -> Term:
     if not x.element.is_float:
         return x
-    largest = torch.finfo(getattr(torch, x.element.dtype.name)).max
+    largest = torch.finfo(torch_dtype(x.element)).max
     wide = x.cast(opmath(x.element))
     x = is_infinite(wide, +1).select(largest if positive is None else positive, x)
     x = is_infinite(wide, -1).select(-largest if negative is None else negative, x)

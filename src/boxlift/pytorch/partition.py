@@ -2,27 +2,36 @@
 
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from boxlift.errors import UnsupportedError
 from boxlift.pytorch import devices
-from boxlift.pytorch.nodes import aten, fake, fake_tensors, moves_data, op_name, viewed
+from boxlift.pytorch.nodes import aten, fake, fake_tensors, final_users, moves_data, op_name, root, viewed
 from boxlift.pytorch.options import Options
 from boxlift.pytorch.region import Region
-from boxlift.pytorch.rules import ElementwiseRule, Rule, element_of, rule_for
+from boxlift.pytorch.rules import PRIMITIVES, ElementwiseRule, Rule, element_of, rule_for
 from boxlift.pytorch.tracing import RegionGraph
 from boxlift.runtime import note_fallback
 
 _KEEP_THEIR_INPUTS_GAPS = frozenset(["copy", "select_scatter", "slice_scatter"])
 
 
-def partition(module: fx.GraphModule, options: Options, names: Mapping[fx.Node, str]) -> fx.GraphModule:
-    """`names` holds what the user calls some of the placeholders."""
-    partitioner = _Partitioner(module.graph, options, names)
+def partition(
+    module: fx.GraphModule, options: Options, names: Mapping[fx.Node, str], *, inference: bool
+) -> fx.GraphModule:
+    """`names` holds what the user calls some of the placeholders.
+
+    The result takes one list of arguments and empties it, so that each is freed after its last use.
+    """
+    written = _update_early(module.graph) if inference else {}
+    partitioner = _Partitioner(module.graph, options, names, written)
     for node in module.graph.nodes:
         partitioner.visit(node)
     return fx.GraphModule(module, partitioner.graph)
@@ -35,7 +44,14 @@ class _Partitioner:
     taken wherever they are used: inside a region as strides, and outside by PyTorch.
     """
 
-    def __init__(self, graph: fx.Graph, options: Options, names: Mapping[fx.Node, str]) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        options: Options,
+        names: Mapping[fx.Node, str],
+        written: Mapping[fx.Node, fx.Node],
+    ) -> None:
+        self._written = written
         self.graph = fx.Graph()
         self._options = options
         self._names = names
@@ -44,11 +60,25 @@ class _Partitioner:
         self._pending: dict[fx.Node, Rule | None] = {}
         """An in-place `copy_` has no rule."""
         self._pending_device: torch.device | None = None
+        arguments = self.graph.placeholder("arguments")
+        for node in reversed(graph.find_nodes(op="placeholder")):
+            self._emitted[node] = self.graph.create_node("call_method", "pop", (arguments,), name=node.name)
+        tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._symbols: dict[Any, Any] = {
+            fake(node).node.expr: fx.Proxy(emitted, tracer)
+            for node, emitted in self._emitted.items()
+            if isinstance(fake(node), torch.SymInt)
+        }
 
     def visit(self, node: fx.Node) -> None:
         if viewed(node):
             return
-        if not moves_data(node):
+        if size := self._size_from_arguments(node):
+            self._emitted[node] = size
+            return
+        reads_pending = any(root(source) in self._pending for source in node.all_input_nodes)
+        # An `empty_like` of a value that need never be stored is better fused as zeros.
+        if not moves_data(node) and not (reads_pending and op_name(node) in PRIMITIVES):
             self._leave_to_pytorch(node, reason=None)
             return
         try:
@@ -56,10 +86,20 @@ class _Partitioner:
         except UnsupportedError as error:
             self._leave_to_pytorch(node, reason=str(error))
             return
-        roots = [_root(source) for source in node.all_input_nodes]
-        if fake(node).device != self._pending_device or any(self._is_pending_update(root) for root in roots):
+        reads_an_update = any(self._is_pending_update(root(source)) for source in node.all_input_nodes)
+        if fake(node).device != self._pending_device or reads_an_update:
             self._flush()
         self._pending[node], self._pending_device = rule, fake(node).device
+
+    def _size_from_arguments(self, node: fx.Node) -> fx.Node | None:
+        """Computes what a `sym_size` or the like asks, without the tensor that it asks."""
+        size = fake(node)
+        if not (op_name(node) or "").startswith("sym_") or not isinstance(size, torch.SymInt):
+            return None
+        if not size.node.expr.free_symbols <= self._symbols.keys():
+            return None
+        computed = sympy_interp(PythonReferenceAnalysis, self._symbols, size.node.expr)
+        return computed.node if isinstance(computed, fx.Proxy) else None
 
     def _is_pending_update(self, node: fx.Node) -> bool:
         return node in self._pending and self._pending[node] is None
@@ -76,14 +116,14 @@ class _Partitioner:
                 is_host_scalar = tensor.is_cpu and not tensor.dim() and isinstance(rule, ElementwiseRule)
                 if tensor.device != fake(node).device and not is_host_scalar:
                     raise UnsupportedError("it crosses devices")
-        if op_name(node) in _KEEP_THEIR_INPUTS_GAPS and _has_gaps(fake(node)) and _layout_shows(node):
+        if op_name(node) in _KEEP_THEIR_INPUTS_GAPS and _has_gaps(fake(node)) and self._layout_shows(node):
             raise UnsupportedError("its result keeps the gaps of a sliced tensor")
         return rule
 
     def _leave_to_pytorch(self, node: fx.Node, reason: str | None) -> None:
         mutates = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
         ordered = node.op == "output" or mutates or (reason is not None and None in self._pending.values())
-        if ordered or any(_root(source) in self._pending for source in node.all_input_nodes):
+        if ordered or any(root(source) in self._pending for source in node.all_input_nodes):
             self._flush()
         if reason is not None:
             self.graph.call_function(note_fallback, (str(node.target), reason))
@@ -99,7 +139,10 @@ class _Partitioner:
         if not pending:
             return
         assert self._pending_device is not None
-        results = [node for node, rule in pending.items() if rule is not None and _escapes(node, pending)]
+        # An input that has been updated stands in for its new value.
+        in_place = {node: update for node, update in self._written.items() if update in pending}
+        computed = (node for node, rule in pending.items() if rule is not None and node not in in_place)
+        results = [node for node in computed if _escapes(node, pending)]
         traced = RegionGraph(pending, results, self._pending_device, self._names)
         region = Region(traced, self._options)
         call = self.graph.call_function(region.run, tuple(map(self._copy, traced.inputs)), name="fused")
@@ -108,23 +151,46 @@ class _Partitioner:
         for node, rule in pending.items():
             if rule is None:
                 self._emitted[node] = self._copy(node.all_input_nodes[0])
+        for node, update in in_place.items():
+            self._emitted.setdefault(node, self._emitted[update])
+
+    def _layout_shows(self, node: fx.Node) -> bool:
+        """Whether anything could tell a dense copy of the node's result from the real one."""
+        return node not in self._written and any(
+            user.op == "output"
+            or (op_name(user) or "").startswith("as_strided")
+            or (
+                op_name(user) in _KEEP_THEIR_INPUTS_GAPS and user.args[0] is node and self._layout_shows(user)
+            )
+            for user in final_users(node)
+        )
 
 
-def _root(node: fx.Node) -> fx.Node:
-    while base := viewed(node):
-        node = base
-    return node
+def _update_early(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Moves in-place updates from the graph's end up to their values. Gives the update of each such value.
 
-
-def _final_users(node: fx.Node) -> list[fx.Node]:
-    """The nodes that use this one, directly or through views."""
-    return [
-        final for user in node.users for final in (_final_users(user) if viewed(user) is node else [user])
-    ]
+    Later ops can then read the updated input, where they would need a copy of all of it. A graph that has a
+    backward is left alone, since what it saves must outlive later updates.
+    """
+    written = {}
+    for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        destination, value = update.args[:2]
+        if destination.op != "placeholder" or value.op != "call_function" or viewed(value):
+            continue
+        old, new = fake(destination), fake(value)
+        layouts = [(*tensor.shape, *tensor.stride(), tensor.storage_offset()) for tensor in (old, new)]
+        if old.dtype != new.dtype or not statically_known_true(sym_eq(*layouts)):
+            continue
+        readers = [user for user in final_users(destination) if user is not update]
+        # Fusion cannot follow the old value through any other alias, so that may be read at any time.
+        if all(reader <= value and moves_data(reader) for reader in readers):
+            value.append(update)
+            written[value] = update
+    return written
 
 
 def _escapes(node: fx.Node, region: Mapping[fx.Node, object]) -> bool:
-    return any(user not in region for user in _final_users(node))
+    return any(user not in region for user in final_users(node))
 
 
 def _has_gaps(tensor: torch.Tensor) -> bool:
@@ -132,21 +198,11 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     return not (at_start and is_non_overlapping_and_dense_or_false(tensor))
 
 
-def _layout_shows(node: fx.Node) -> bool:
-    """Whether anything could tell a dense copy of the node's result from the real one."""
-    return any(
-        user.op == "output"
-        or (op_name(user) or "").startswith("as_strided")
-        or (op_name(user) in _KEEP_THEIR_INPUTS_GAPS and user.args[0] is node and _layout_shows(user))
-        for user in _final_users(node)
-    )
-
-
 def _require_fusable_update(node: fx.Node) -> None:
     destination = node.all_input_nodes[0]
     for source in node.all_input_nodes:
         element_of(source)
-    if _root(destination).op != "placeholder":
+    if root(destination).op != "placeholder":
         raise UnsupportedError("it writes to an intermediate")
     tensor = fake(destination)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):

@@ -1,6 +1,6 @@
 """Turns a node into a rule that builds its buffer, once the sizes of a call are known."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -11,11 +11,23 @@ from torch import fx
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from boxlift.errors import UnsupportedError
-from boxlift.hopper.elements import ELEMENTS_BY_DTYPE_NAME, Element
-from boxlift.plan.buffers import Computed, Derived, Patch, Patched, Scalar, View, dense_strides, whole
-from boxlift.plan.formula import Formula, FormulaBuilder, Number, Term, opmath
-from boxlift.pytorch.elementwise import DEFINITIONS, ELEMENTS, Definition, Promotion
-from boxlift.pytorch.nodes import fake, is_plain, named_arguments, op_name
+from boxlift.hopper.elements import Element
+from boxlift.plan.buffers import (
+    POSITIONS,
+    Computed,
+    Derived,
+    Patch,
+    Patched,
+    Reduced,
+    Scalar,
+    View,
+    dense_strides,
+    whole,
+)
+from boxlift.plan.formula import Formula, FormulaBuilder, Number, Op, Term, opmath
+from boxlift.pytorch.dtypes import dtype_element
+from boxlift.pytorch.elementwise import DEFINITIONS, REDUCTIONS, Definition, Promotion
+from boxlift.pytorch.nodes import example_size, fake, is_plain, named_arguments, op_name
 from boxlift.pytorch.patches import PIECEWISE, Pieces
 
 _ALLOCATION_ARGUMENTS = frozenset(
@@ -23,7 +35,6 @@ _ALLOCATION_ARGUMENTS = frozenset(
 )
 _MASK_ARGUMENTS = frozenset(["condition", "mask"])
 _SETTING_ARGUMENTS = frozenset(["decimals"])
-_UNKNOWN_SIZE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -77,24 +88,69 @@ class PiecewiseRule:
     def build(self, bindings: Bindings) -> Derived:
         arguments = {name: bindings.resolve(value) for name, value in self.arguments.items()}
         if "value" in arguments:
-            arguments["value"] = self._filler(arguments["value"])
+            arguments["value"] = _constant(self.name, arguments["value"], self.element)
         shape, patches = self.function(*arguments.values())
         typed = tuple(Patch(converted(p.source, self.element), p.start, p.step) for p in patches)
         return Patched(self.name, self.element, shape, dense_strides(shape, self.order), typed)
 
-    def _filler(self, value: Number) -> View:
-        builder = FormulaBuilder()
-        formula = builder.finish([builder.constant(value, self.element)])
-        return whole(Computed(f"{self.name}_value", self.element, (), (), formula, ()))
+
+@dataclass(frozen=True)
+class ReductionRule:
+    name: str
+    element: Element
+    order: tuple[int, ...]
+    op: Op
+    source: fx.Node
+    axes: tuple[int, ...]
+    keepdim: bool
+    of_truths: bool
+
+    def build(self, bindings: Bindings) -> Derived:
+        given = converted(bindings.resolve(self.source), Element.BOOL if self.of_truths else self.element)
+        source = converted(given, self._accumulator(given.element))
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(source.shape))
+        if 0 in (source.shape[axis] for axis in self.axes):
+            result = _constant(self.name, self._of_nothing(), source.element).broadcast(shape)
+        elif shape == source.shape:
+            result = source
+        else:
+            strides = dense_strides(shape, _stride_order(source))
+            result = whole(Reduced(self.name, source.element, shape, strides, self.op, source))
+        if not self.keepdim:
+            result = result.take([axis for axis in range(len(shape)) if axis not in self.axes])
+        return _cast(self.name, result, self.element, self.order)
+
+    def _of_nothing(self) -> Number:
+        """Eager refuses the `amax` and `amin` of nothing."""
+        return self.op in (Op.PRODUCT_OF, Op.MINIMUM_OF)
+
+    def _accumulator(self, element: Element) -> Element:
+        """At least 32 bits, which is also what a warp shuffles."""
+        return opmath(element) if element.is_float or element.bytes >= Element.I32.bytes else Element.I32
 
 
-Rule = ElementwiseRule | PiecewiseRule
+@dataclass(frozen=True)
+class RangeRule:
+    """`arange` of whole numbers."""
+
+    name: str
+    element: Element
+    bounds: tuple[Any, Any, Any]
+
+    def build(self, bindings: Bindings) -> Derived:
+        numbers = range(*bindings.resolve(self.bounds))
+        positions = View(POSITIONS, Element.I64, (len(numbers),), (numbers.step,), numbers.start)
+        return _cast(self.name, positions, self.element, (0,))
+
+
+Rule = ElementwiseRule | PiecewiseRule | ReductionRule | RangeRule
+PRIMITIVES = frozenset([*DEFINITIONS, *PIECEWISE, *REDUCTIONS, "arange"])
 
 
 def rule_for(node: fx.Node) -> Rule:
     """Raises `UnsupportedError`, with the reason, for a node that has to stay in PyTorch."""
     name = op_name(node)
-    if name not in DEFINITIONS and name not in PIECEWISE:
+    if name is None or name not in PRIMITIVES:
         raise UnsupportedError("boxlift has no kernel for this op")
     element, order, arguments = element_of(node), _axis_order(fake(node)), named_arguments(node)
     for source in node.all_input_nodes:
@@ -103,8 +159,21 @@ def rule_for(node: fx.Node) -> Rule:
         raise UnsupportedError("it allocates pinned memory")
     if name in PIECEWISE:
         return PiecewiseRule(node.name, element, order, PIECEWISE[name], arguments)
+    if name in REDUCTIONS:
+        source, dim, keepdim = node.all_input_nodes[0], arguments.get("dim"), arguments.get("keepdim", False)
+        of_truths, rank = name in ("all", "any"), fake(source).dim()
+        dims = [dim] if isinstance(dim, int) else dim or []
+        # An empty list means every axis, except to `all` and `any`.
+        every = dim is None or not (dims or of_truths)
+        axes = tuple(axis for axis in range(rank) if every or axis in dims or axis - rank in dims)
+        return ReductionRule(node.name, element, order, REDUCTIONS[name], source, axes, keepdim, of_truths)
+    if name == "arange":
+        bounds = arguments.get("start", 0), arguments["end"], arguments.get("step", 1)
+        if not all(isinstance(fake(n) if isinstance(n, fx.Node) else n, int | torch.SymInt) for n in bounds):
+            raise UnsupportedError("its bounds are not whole numbers")
+        return RangeRule(node.name, element, bounds)
     values = {name: value for name, value in arguments.items() if name not in _ALLOCATION_ARGUMENTS}
-    formula, operands = _trace(DEFINITIONS[name], values, element)
+    formula, operands = _trace(node, DEFINITIONS[name], values)
     tensors = tuple(source for source in node.all_input_nodes if isinstance(fake(source), torch.Tensor))
     return ElementwiseRule(node.name, element, order, formula, operands, tensors, arguments.get("size"))
 
@@ -120,20 +189,25 @@ def element_of(node: fx.Node) -> Element:
     return dtype_element(value.dtype)
 
 
-def dtype_element(dtype: torch.dtype) -> Element:
-    element = ELEMENTS_BY_DTYPE_NAME.get(str(dtype).removeprefix("torch."))
-    if element is None or element not in ELEMENTS:
-        raise UnsupportedError(f"boxlift does not compute on {dtype}")
-    return element
-
-
 def converted(view: View, element: Element) -> View:
     if view.element is element:
         return view
+    return whole(_cast(f"{view.buffer.name}_{element}", view, element, _stride_order(view)))
+
+
+def _cast(name: str, view: View, element: Element, order: Sequence[int]) -> Computed:
     builder = FormulaBuilder()
     formula = builder.finish([builder.operand(0, view.element).cast(element)])
-    strides = dense_strides(view.shape, sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis]))
-    return whole(Computed(f"{view.buffer.name}_{element}", element, view.shape, strides, formula, (view,)))
+    return Computed(name, element, view.shape, dense_strides(view.shape, order), formula, (view,))
+
+
+def _constant(name: str, value: Number, element: Element) -> View:
+    builder = FormulaBuilder()
+    return whole(Computed(name, element, (), (), builder.finish([builder.constant(value, element)]), ()))
+
+
+def _stride_order(view: View) -> list[int]:
+    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
 
 
 def _broadcast_shapes(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -143,25 +217,18 @@ def _broadcast_shapes(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """Eager's layout for the result, outermost axis first. Reading it adds no guard."""
-
-    def example(size: int | torch.SymInt) -> int:
-        if isinstance(size, int):
-            return size
-        expression = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
-        return int(expression.subs(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
-
     keys = [
-        (-example(stride), example(size) == 1)
+        (-example_size(stride), example_size(size) == 1)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
     return tuple(sorted(range(tensor.dim()), key=keys.__getitem__))
 
 
 def _trace(
-    definition: Definition, arguments: Mapping[str, Any], result: Element
+    node: fx.Node, definition: Definition, arguments: Mapping[str, Any]
 ) -> tuple[Formula, tuple[fx.Node, ...]]:
     """The formula of one op, and the nodes that are its operands."""
-    promotion = definition.promotion
+    promotion, result = definition.promotion, element_of(node)
     common = {Promotion.TRUTH: Element.BOOL}.get(promotion, result)
     if promotion is Promotion.COMPARISON:
         examples = (fake(value) if isinstance(value, fx.Node) else value for value in arguments.values())
@@ -179,7 +246,7 @@ def _trace(
         if isinstance(value, fx.Node):
             nodes.append(value)
             given = builder.operand(len(nodes) - 1, element_of(value))
-            is_scalar = not getattr(fake(value), "ndim", 0)
+            is_scalar = _acts_as_a_number(node, name, fake(value))
         else:
             given, is_scalar = builder.constant(value, _number_element(value)), True
         if name in _MASK_ARGUMENTS:
@@ -192,6 +259,14 @@ def _trace(
     return _without_unused_operands(builder.finish([final]), nodes)
 
 
+def _acts_as_a_number(node: fx.Node, argument: str, value: Any) -> bool:
+    """Whether eager reads the argument on the host, and so does not round it to the type of the op."""
+    if not isinstance(value, torch.Tensor):
+        return True
+    scales = argument == "other" and op_name(node) in ("mul", "div", "floor_divide")
+    return value.is_cpu and not value.dim() and (scales or not fake(node).is_cpu)
+
+
 def _number_element(value: Number) -> Element:
     if isinstance(value, float):
         return Element.F64
@@ -202,4 +277,4 @@ def _without_unused_operands(formula: Formula, nodes: list[fx.Node]) -> tuple[Fo
     builder = FormulaBuilder()
     used = sorted(formula.operands)
     operands = {old: builder.operand(new, element_of(nodes[old])) for new, old in enumerate(used)}
-    return builder.finish(builder.inline(formula, operands)), tuple(nodes[old] for old in used)
+    return builder.finish(builder.inline(formula, operands.__getitem__)), tuple(nodes[old] for old in used)

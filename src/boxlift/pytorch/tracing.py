@@ -1,17 +1,17 @@
 """Reads a region's nodes as buffers and views, for the real sizes, strides and addresses of one call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from boxlift.hopper.elements import Element
 from boxlift.plan.buffers import Buffer, Derived, Input, Scalar, View
 from boxlift.plan.fusion import Update
-from boxlift.pytorch.nodes import fake, fake_tensors, viewed
-from boxlift.pytorch.rules import Bindings, ElementwiseRule, Rule, converted, dtype_element, element_of
+from boxlift.pytorch.dtypes import dtype_element
+from boxlift.pytorch.nodes import fake, fake_tensors, marked, viewed
+from boxlift.pytorch.rules import Bindings, ElementwiseRule, Rule, converted, element_of
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,19 @@ class RegionGraph:
         rules = (self._rules.get(user) for user in number.users if user in self._nodes)
         return not all(isinstance(rule, ElementwiseRule) and rule.size is None for rule in rules)
 
+    @property
+    def ops(self) -> list[str]:
+        return [str(node.target) for node in self._rules]
+
+    def in_pytorch(self) -> fx.GraphModule:
+        """The same region, left to PyTorch."""
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(node.name) for node in self.inputs}
+        for node in self._nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in self._outputs])
+        return fx.GraphModule({}, graph)
+
     def trace(self, arguments: Sequence[Any]) -> Traced:
         traced = Traced({}, [], [])
         operands: dict[fx.Node, View | Scalar] = {}
@@ -82,7 +95,7 @@ class RegionGraph:
             buffers[node], metas[node] = buffer, meta
             if isinstance(meta, torch.Tensor):
                 element, offset = dtype_element(meta.dtype), int(meta.storage_offset())
-                operands[node] = View(buffer, element, tuple(meta.shape), meta.stride(), offset)
+                operands[node] = View(buffer, element, marked(meta.shape, fake(node)), meta.stride(), offset)
 
         for position, (node, value) in enumerate(zip(self.inputs, arguments, strict=True)):
             if position in self.tensors:
@@ -100,6 +113,7 @@ class RegionGraph:
                 define(node, buffers[node.all_input_nodes[0]], node.target(*args, **kwargs))
             elif rule := self._rules[node]:
                 buffer = rule.build(bindings)
+                buffer = replace(buffer, shape=marked(buffer.shape, fake(node)))
                 define(node, buffer, _meta(buffer.shape, buffer.strides, fake(node).dtype))
                 if node in self._outputs:
                     traced.outputs.append(buffer)
@@ -112,8 +126,3 @@ class RegionGraph:
 
 def _meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-
-
-def torch_dtype(element: Element) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, element.dtype.name)
-    return dtype

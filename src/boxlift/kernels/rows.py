@@ -1,0 +1,110 @@
+"""Reduces the rows of a tile: within each thread, then within each warp, then through shared memory.
+
+The order of every fold is fixed, and all threads of a row end with the same bits.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from boxlift import language as bl
+from boxlift.hopper.elements import Element
+from boxlift.hopper.limits import MAX_ACCESS_BYTES
+from boxlift.kernels.fragments import Position, coordinate, linear
+from boxlift.plan import bits
+from boxlift.plan.formula import Op, identity
+from boxlift.plan.layouts import LANE_BITS, ThreadLayout, Tile
+
+_COMBINE: dict[Op, Callable[[bl.Value, bl.Value], bl.Value]] = {
+    Op.SUM_OF: operator.add,
+    Op.PRODUCT_OF: operator.mul,
+    Op.MINIMUM_OF: bl.minimum,
+    Op.MAXIMUM_OF: bl.maximum,
+}
+
+
+class Rows:
+    """A value with one element for each row is a short vector, in `layout`."""
+
+    def __init__(self, module: bl.Module, tile: Tile, whole: ThreadLayout, reduced: Sequence[int]) -> None:
+        self._module, self._whole, self._reduced = module, whole, reduced
+        self._in_row = tile.mask(reduced)
+        self.layout = ThreadLayout(
+            tuple(bit for bit in whole.registers if not bit & self._in_row), whole.threads
+        )
+        self.lanes = 1 << len(self.layout.registers)
+
+    def expand(self, value: bl.Value) -> bl.Value:
+        """Gives each element of the tile its row's value. A value of the whole tile stays as it is."""
+        if value.lanes != self.lanes:
+            return value
+        place = {index: place for place, index in enumerate(bits.span(self.layout.registers))}
+        return value.take([place[index & ~self._in_row] for index in bits.span(self._whole.registers)])
+
+    def identity(self, op: Op, element: Element) -> bl.Value:
+        return bl.constant(identity(op, element), element).broadcast(self.lanes)
+
+    def combine(self, op: Op, left: bl.Value, right: bl.Value) -> bl.Value:
+        return _COMBINE[op](left, right)
+
+    def fold_in_thread(self, op: Op, value: bl.Value, at: Position) -> bl.Value:
+        """What lies past the end of a row, TMA's fill among it, takes no part."""
+        value = self.expand(value)
+        for axis in self._reduced:
+            if at.tile.shape[axis] > 1:
+                value = bl.select(self._inside(at, axis), value, value.like(identity(op, value.element)))
+        registers = list(self._whole.registers)
+        for bit in reversed(range(len(registers))):
+            if registers[bit] & self._in_row:
+                lower = [lane for lane in range(1 << len(registers)) if not lane >> bit & 1]
+                value = self.combine(op, value.take(lower), value.take([lane | 1 << bit for lane in lower]))
+                del registers[bit]
+        return value
+
+    def fold_across_threads(self, op: Op, value: bl.Value, at: Position) -> bl.Value:
+        sharing = [bit for bit, step in enumerate(self._whole.threads) if step & self._in_row]
+        lanes, warps = (
+            [bit for bit in sharing if bit < LANE_BITS],
+            [bit for bit in sharing if bit >= LANE_BITS],
+        )
+        for bit in lanes:
+            value = self.combine(op, value, bl.butterfly(value, 1 << bit))
+        return self._fold_across_warps(op, value, at, lanes, warps) if warps else value
+
+    def _fold_across_warps(
+        self, op: Op, value: bl.Value, at: Position, lanes: Sequence[int], warps: Sequence[int]
+    ) -> bl.Value:
+        """One lane writes each warp's part of a row to a slot, and every thread reads them all."""
+        thread_bits = range(len(self._whole.threads))
+        rows = [bit for bit in thread_bits if bit not in lanes and bit not in warps]
+        width = min(self.lanes, MAX_ACCESS_BYTES // value.element.bytes)
+        part, chunk = width << len(rows), width << len(rows) + len(warps)
+        scratch = self._module.allocate_shared(chunk * self.lanes // width * value.element.bytes)
+        slots = scratch.array(value.element)
+
+        def slot(numbering: Sequence[int]) -> bl.Value:
+            columns = [width << numbering.index(bit) if bit in numbering else 0 for bit in thread_bits]
+            return linear(at.thread, columns, 0)[0].cast(Element.U32).to_index()
+
+        chunks = range(self.lanes // width)
+        writers = sum(1 << bit for bit in lanes) | -self._whole.thread_count
+        with bl.when((at.thread & writers).equals(0)):
+            for i in chunks:
+                slots.store(slot([*rows, *warps]) + i * chunk, value.take(range(i * width, (i + 1) * width)))
+        bl.sync_threads()
+        parts = (
+            bl.concatenate([slots.load(slot(rows) + (i * chunk + warp * part), width) for i in chunks])
+            for warp in range(1 << len(warps))
+        )
+        return functools.reduce(_COMBINE[op], parts)
+
+    def _inside(self, at: Position, axis: int) -> bl.Value:
+        own = at.tile.mask([axis])
+        starts = bits.span([bit for bit in self._whole.registers if bit & own])
+        conditions = []
+        for start in starts:
+            varying, fixed = coordinate(at, self._whole, start, axis)
+            conditions.append((varying < at.extents[axis] - fixed).broadcast(1))
+        return bl.concatenate(conditions).take(
+            [starts.index(i & own) for i in bits.span(self._whole.registers)]
+        )

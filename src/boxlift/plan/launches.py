@@ -1,0 +1,178 @@
+"""Plans the launches of a stage: axis orders, which reductions are split, and what shares a kernel.
+
+A `KernelPlan` holds no size, stride or address, so one compiled kernel serves every call with the same
+plan. The rest of a `LaunchPlan` becomes that kernel's arguments.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from boxlift.hopper import limits
+from boxlift.plan.buffers import Temporary, View, packed
+from boxlift.plan.methods import PlanOptions
+from boxlift.plan.nest import Nest, NestBuilder
+from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, plan_section
+from boxlift.plan.sizes import Varying, factor, typical
+from boxlift.plan.tile_search import THREADS
+
+MAX_EXTENT = 2**30
+"""A longer axis is cut, so that coordinates fit TMA's signed 32 bits with a tile to spare."""
+MAX_SECTIONS = 8
+BUSY_BLOCKS = 2 * limits.H100_SMS
+"""A reduction with fewer tiles of rows than this is split, up to `SPLIT_BLOCKS`."""
+SPLIT_BLOCKS = 8 * limits.H100_SMS
+MIN_SPLIT_STEPS = 4
+_SCALAR_PARAMETER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    sections: tuple[Section, ...]
+    """Each has its own range of thread blocks."""
+
+    @property
+    def threads(self) -> int:
+        return max(limits.WARP_THREADS, *(section.layout.thread_count for section in self.sections))
+
+    @property
+    def name(self) -> str:
+        return "reduction" if any(section.reduced for section in self.sections) else "pointwise"
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    nests: tuple[PlannedNest, ...]
+
+    @property
+    def kernel(self) -> KernelPlan:
+        return KernelPlan(tuple(planned.section for planned in self.nests))
+
+
+def fits(nest: Nest, options: PlanOptions) -> bool:
+    """Whether the nest can be planned. Only one that needs whole rows may fail."""
+    return not nest.resident or plan_section(_in_kernel_order(nest), options) is not None
+
+
+def plan_stage(nests: Sequence[Nest], options: PlanOptions) -> Iterator[LaunchPlan]:
+    first: list[PlannedNest] = []
+    finishing: list[PlannedNest] = []
+    for nest in map(_in_kernel_order, nests):
+        for piece in _cut_long_axes(nest, _kept_axes(nest)):
+            planned = _plan(piece, options)
+            row_parts = list(_cut_long_axes(piece, piece.reduced))
+            splits = _splits(planned)
+            if splits * len(row_parts) == 1:
+                first.append(planned)
+                continue
+            partial_nests, total = _split_reduction(piece, row_parts, splits)
+            for partial in (_plan(partial_nest, options) for partial_nest in partial_nests):
+                first.append(
+                    replace(partial, section=replace(partial.section, mode=Mode.SPLIT), splits=splits)
+                )
+            finishing.append(_plan(_in_kernel_order(total), options))
+    yield from _batches(first)
+    yield from _batches(finishing)
+
+
+def _plan(nest: Nest, options: PlanOptions) -> PlannedNest:
+    planned = plan_section(nest, options)
+    assert planned is not None, "fusion made a nest that does not fit"
+    return planned
+
+
+def _in_kernel_order(nest: Nest) -> Nest:
+    """The kernel's axes follow the strides of its largest output, or of a reduction's largest input."""
+    leaders = nest.loads if nest.reduced and nest.loads else nest.stores
+    nest = nest.coalesced(max(leaders, key=lambda view: typical(view.bytes)))
+    if not nest.shape:
+        return nest.map_views(lambda view: view.unsqueeze(0))
+    if len(nest.shape) == 1 and not nest.resident:
+        (size,) = nest.shape
+        if typical(size) > limits.MAX_BOX_DIM and not factor(size) % limits.MAX_BOX_DIM:
+            # As rows of one box each, a whole tile travels in a single copy.
+            return nest.split(0, limits.MAX_BOX_DIM)
+    return nest
+
+
+def _kept_axes(nest: Nest) -> list[int]:
+    return [axis for axis in range(len(nest.shape)) if axis not in nest.reduced]
+
+
+def _cut_long_axes(nest: Nest, axes: Sequence[int]) -> Iterator[Nest]:
+    for axis in axes:
+        if (size := nest.shape[axis]) > MAX_EXTENT + 1:
+            # Pieces start on round numbers, to keep their alignment. None is left with a single element.
+            starts = range(0, size - 1, MAX_EXTENT)
+            for start, stop in zip(starts, [*starts[1:], size], strict=True):
+                yield from _cut_long_axes(nest.narrow(axis, start, stop - start), axes)
+            return
+    yield nest
+
+
+def _splits(planned: PlannedNest) -> int:
+    """It depends on the shape alone, so a result is the same in every run."""
+    nest, tile = planned.nest, planned.section.tile
+    if planned.section.mode is not Mode.LOOP:
+        return 1
+    counts = [-(-int(size) // extent) for size, extent in zip(nest.shape, tile.shape, strict=True)]
+    steps = math.prod(counts[axis] for axis in nest.reduced)
+    blocks = math.prod(counts) // steps
+    return 1 if blocks >= BUSY_BLOCKS else max(min(SPLIT_BLOCKS // blocks, steps // MIN_SPLIT_STEPS), 1)
+
+
+def _split_reduction(nest: Nest, row_parts: Sequence[Nest], splits: int) -> tuple[list[Nest], Nest]:
+    """Nests that store `splits` partial results for each part of each row, and the nest that finishes."""
+    kept, reductions = _kept_axes(nest), nest.formula.reductions
+    rows = math.prod(nest.shape[axis] for axis in kept)
+    count = splits * len(row_parts)
+    if any(isinstance(size, Varying) for size in nest.shape):
+        count = Varying(count, SPLIT_BLOCKS)
+    scratch = [
+        Temporary("partials", nest.formula.steps[position].element, (count * rows,), holds_partials=True)
+        for position in reductions
+    ]
+
+    partial_nests = []
+    for number, part in enumerate(row_parts):
+        builder = NestBuilder()
+        results = builder.inline(replace(part, formula=replace(part.formula, results=tuple(reductions))))
+        views = (packed(memory, memory.element, part.shape, kept) for memory in scratch)
+        stores = [replace(view, offset=number * splits * rows) for view in views]
+        partial_nests.append(builder.finish(results, stores, part.reduced))
+
+    def across_partials(view: View) -> View:
+        return view.take(kept).unsqueeze(0, count)
+
+    total, builder = nest.map_views(across_partials), NestBuilder()
+    known = {
+        position: builder.operand(packed(memory, memory.element, total.shape, range(len(total.shape)))).apply(
+            nest.formula.steps[position].op
+        )
+        for position, memory in zip(reductions, scratch, strict=True)
+    }
+    return partial_nests, builder.finish(builder.inline(total, known), total.stores, [0])
+
+
+def _batches(nests: Iterable[PlannedNest]) -> Iterator[LaunchPlan]:
+    """As few launches as the room for kernel parameters allows. Only blocks of one size share a launch."""
+    open_batches: dict[int, list[PlannedNest]] = {}
+    for planned in nests:
+        batch = open_batches.setdefault(max(planned.section.layout.thread_count, THREADS), [])
+        needed = sum(map(_parameter_bytes, [*batch, planned]))
+        if batch and (len(batch) == MAX_SECTIONS or needed > limits.MAX_PARAMETER_BYTES_PTX80):
+            yield LaunchPlan(tuple(batch))
+            batch.clear()
+        batch.append(planned)
+    yield from (LaunchPlan(tuple(batch)) for batch in open_batches.values())
+
+
+def _parameter_bytes(planned: PlannedNest) -> int:
+    """An upper bound, padding included."""
+    section = planned.section
+    maps = sum(transfer.route is Route.TMA for transfer in section.transfers)
+    scalars = 2 * len(section.tile.shape) + 6 + len(section.operands)
+    scalars += sum(len(transfer.axes) + 2 for transfer in section.transfers if transfer.pointer)
+    scalars += sum(len(operand.axes) for operand in section.operands if isinstance(operand, Counter))
+    padded_map_bytes = limits.TENSOR_MAP_BYTES + limits.TENSOR_MAP_ALIGNMENT_BYTES
+    return maps * padded_map_bytes + scalars * _SCALAR_PARAMETER_BYTES

@@ -1,0 +1,116 @@
+"""Ops that only move or mask elements, in terms of views, `cat` and `where`; and mended layouts.
+
+Each function takes the arguments of the ATen op that it is named after, and may return `NotImplemented`
+to leave the op whole.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from boxlift.pytorch.nodes import aten, example_size
+
+
+def _same_format(result: Tensor, source: Tensor) -> Tensor:
+    return result.clone(memory_format=suggest_memory_format(source))
+
+
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    blocks = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+    return _same_format(blocks.reshape(*batch, channels // factor**2, height * factor, width * factor), x)
+
+
+def pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    blocks = x.unflatten(-1, (-1, factor)).unflatten(-3, (-1, factor)).movedim((-3, -1), (-4, -3))
+    return _same_format(blocks.reshape(*batch, channels * factor**2, height // factor, width // factor), x)
+
+
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    return _same_format(x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2), x)
+
+
+def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.dim()) + list(x.shape), strict=True))
+    spaced = x.view([extent for _, size in pairs for extent in (1, size)])
+    copies = spaced.expand([extent for pair in pairs for extent in pair])
+    return copies.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
+
+
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        moved, size = shift % x.shape[dim], x.shape[dim]
+        x = torch.cat([x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim)
+    return x
+
+
+def _diagonal_numbers(x: Tensor) -> Tensor:
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    return columns - rows[:, None]
+
+
+def tril(x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(_diagonal_numbers(x) > diagonal, 0).contiguous()
+
+
+def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(_diagonal_numbers(x) < diagonal, 0).contiguous()
+
+
+def index_put(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Any:
+    """Only `x[mask] = scalar`."""
+    *skipped, mask = indices
+    if accumulate or value.dim() or mask is None or mask.dtype != torch.bool or mask.device != x.device:
+        return NotImplemented
+    if any(index is not None for index in skipped):
+        return NotImplemented
+    trailing = x.dim() - len(skipped) - mask.dim()
+    return aten.copy(x, torch.where(mask.view([*mask.shape, *[1] * trailing]), value, x))
+
+
+def as_strided_scatter(
+    base: Tensor,
+    source: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Any:
+    """Only where the source fills a flat base, as in the gradient of a change of memory format."""
+    order = sorted(range(len(size)), key=lambda axis: -example_size(stride[axis]))
+    conditions, covered = [base.storage_offset() == 0, (storage_offset or 0) == 0], 1
+    for axis in reversed(order):
+        conditions.append((size[axis] == 1) | (stride[axis] == covered))
+        covered *= size[axis]
+    conditions.append(covered == base.numel())
+    if base.dim() != 1 or not all(map(statically_known_true, [*conditions, base.stride(0) == 1])):
+        return NotImplemented
+    return source.permute(order).clone(memory_format=torch.contiguous_format).view(-1)
+
+
+# Tracing gives the rest other strides than eager does. A copy mends that, and fuses away.
+
+
+def laid_out_like_operands(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def mended(a: Tensor, b: Tensor) -> Tensor:
+        result = op(a, b)
+        copy: Tensor = aten.copy(torch.mul(a, b).to(result.dtype), result)
+        return copy
+
+    return mended
+
+
+def pow_of_number(base: float, exponent: Tensor) -> Tensor:
+    return torch.pow(base, exponent).contiguous()
+
+
+def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    tail = (-wide.abs()).exp()
+    return (wide.clamp(max=0) - tail.log1p()).to(x.dtype).contiguous(), tail.to(x.dtype)

@@ -1,0 +1,171 @@
+"""Reductions and normalizations in terms of `sum`, `amax`, `amin` and elementwise ops.
+
+Each function takes the arguments of the ATen op that it is named after. All work in at least f32, and
+round once at the end.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Dims = int | Sequence[int] | None
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    """No axis at all means every axis."""
+    dims = [dim] if isinstance(dim, int) else dim
+    return sorted(axis % x.dim() for axis in dims or range(x.dim())) if x.dim() else []
+
+
+def _count(x: Tensor, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _finish(kept: Tensor, axes: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
+    """Eager's reductions give contiguous results."""
+    return (kept if keepdim else kept.squeeze(axes)).to(dtype).contiguous()
+
+
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    axes, dtype = _axes(x, dim), dtype or x.dtype
+    return _finish(_wide(x.to(dtype)).sum(axes, True) / _count(x, axes), axes, keepdim, dtype)
+
+
+def _moments(x: Tensor, axes: list[int], correction: float | None) -> tuple[Tensor, Tensor]:
+    """Two passes, since the mean of squares less the squared mean cancels far from zero."""
+    wide, count = _wide(x), _count(x, axes)
+    center = wide.sum(axes, True) / count
+    deviation = wide - center
+    freedom = torch.sym_max(count - (1 if correction is None else correction), 0)
+    return (deviation * deviation).sum(axes, True) / freedom, center
+
+
+def var_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    axes = _axes(x, dim)
+    variance, center = _moments(x, axes, correction)
+    return _finish(variance, axes, keepdim, x.dtype), _finish(center, axes, keepdim, x.dtype)
+
+
+def std_mean(x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, center = var_mean(_wide(x), *args, **kwargs)
+    return variance.sqrt().to(x.dtype), center.to(x.dtype)
+
+
+def var(*args: Any, **kwargs: Any) -> Tensor:
+    return var_mean(*args, **kwargs)[0]
+
+
+def std(*args: Any, **kwargs: Any) -> Tensor:
+    return std_mean(*args, **kwargs)[0]
+
+
+def nansum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return x.masked_fill(x.isnan(), 0).sum(_axes(x, dim), keepdim, dtype=dtype)
+
+
+def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
+    return (x != 0).sum(_axes(x, dim))
+
+
+def aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return x.amin(_axes(x, dim), keepdim), x.amax(_axes(x, dim), keepdim)
+
+
+def linalg_vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    axes, dtype = _axes(x, dim), dtype or x.dtype
+    size = _wide(x.to(dtype)).abs()
+    if math.isinf(ord):
+        norm = size.amax(axes, True) if ord > 0 else size.amin(axes, True)
+    elif ord == 0:
+        norm = (size != 0).sum(axes, True)
+    else:
+        norm = size.pow(ord).sum(axes, True).pow(1 / ord)
+    return _finish(norm, axes, keepdim, dtype)
+
+
+def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    axes, wide = _axes(x, dim), _wide(x)
+    peak = wide.amax(axes, True)
+    peak = peak.masked_fill(peak.isinf(), 0)
+    total = (wide - peak).exp().sum(axes, True).log() + peak
+    return _finish(total, axes, keepdim, x.dtype if x.is_floating_point() else torch.get_default_dtype())
+
+
+def _extreme(
+    x: Tensor, dim: int | None, keepdim: bool, reduce: Callable[..., Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The extreme value and the first place that has it. NaN beats every number."""
+    axes = _axes(x, dim)
+    best, count = reduce(x, axes, True), _count(x, axes)
+    places = torch.arange(count, device=x.device).view([n if i in axes else 1 for i, n in enumerate(x.shape)])
+    first = torch.where((x == best) | x.isnan(), places, torch.iinfo(torch.int64).max).amin(axes, True)
+    return _finish(best, axes, keepdim, x.dtype), _finish(first, axes, keepdim, torch.int64)
+
+
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _extreme(x, dim, keepdim, torch.amax)[1]
+
+
+def argmin(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _extreme(x, dim, keepdim, torch.amin)[1]
+
+
+def max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _extreme(x, dim, keepdim, torch.amax)
+
+
+def min_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _extreme(x, dim, keepdim, torch.amin)
+
+
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = _wide(x).contiguous()
+    weights = (wide - wide.amax(dim, True)).exp()
+    return (weights / weights.sum(dim, True)).to(torch.float32 if half_to_float else x.dtype)
+
+
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A row that is masked out entirely gives zeros."""
+    x = x.to(dtype or x.dtype).contiguous()
+    return softmax(x, dim, False).masked_fill(_wide(x).amax(dim, True) == -math.inf, 0)
+
+
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    wide = _wide(x).contiguous()
+    shifted = wide - wide.amax(dim, True)
+    return (shifted - shifted.exp().sum(dim, True).log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+def native_group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = _wide(x).unflatten(1, (groups, channels // groups))
+    axes = list(range(2, grouped.dim()))
+    variance, center = _moments(grouped, axes, 0)
+    scale = (variance + eps).rsqrt()
+    result = ((grouped - center) * scale).flatten(1, 2)
+    per_channel = [channels] + [1] * (x.dim() - 2)
+    if weight is not None:
+        result = result * weight.view(per_channel)
+    if bias is not None:
+        result = result + bias.view(per_channel)
+    saved = x.dtype if weight is None else weight.dtype
+    return result.to(x.dtype), _finish(center, axes, False, saved), _finish(scale, axes, False, saved)

@@ -1,0 +1,124 @@
+"""PyTorch's own operator samples, for every op that boxlift claims.
+
+By default this is a seeded slice. `make test-ops` runs every sample of every op in every type.
+"""
+
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support.against_eager import compile_with_boxlift
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import boxlift
+from boxlift.pytorch.decompositions import SUPPORTED_OPS
+
+EVERYTHING = "BOXLIFT_ALL_OPS" in os.environ
+TYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.float16, torch.float64, torch.int8]
+# Ops whose OpInfo goes by another name than the ATen op that it reaches.
+REACHED_THROUGH = """
+    softmax log_softmax layer_norm batch_norm group_norm instance_norm rms_norm logsigmoid prelu relu6 selu
+    pad vector_norm norm true_divide square isfinite contiguous to float half bool long
+"""
+NAMES = {*SUPPORTED_OPS, *REACHED_THROUGH.split()} - {"empty_like", "new_empty"}
+
+
+def is_claimed(info):
+    name = re.sub(r"^(nn\.functional|linalg)\.", "", info.name)
+    return name in NAMES and (name != "pad" or info.variant_test_name == "constant")
+
+
+CASES = [
+    pytest.param(info, dtype, id=f"{info.full_name}-{str(dtype)[6:]}")
+    for dtype in TYPES
+    for info in op_db
+    if is_claimed(info) and dtype in info.supported_dtypes("cpu")
+]
+
+
+def is_tensor(value):
+    return isinstance(value, torch.Tensor)
+
+
+def widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor.clone()
+
+
+def run(function, calls, seeds=None):
+    """Each call's results. With seeds for those, also the gradients of the inputs."""
+    results = [leaf for leaf in tree_leaves(function(calls)) if is_tensor(leaf)]
+    if seeds is not None and (outputs := [i for i, result in enumerate(results) if result.requires_grad]):
+        inputs = [leaf for leaf in tree_leaves(calls) if is_tensor(leaf) and leaf.requires_grad]
+        total = sum((results[i] * seeds(results[i])).sum() for i in outputs)
+        results += torch.autograd.grad(total, inputs, materialize_grads=True)
+    return results
+
+
+def assert_as_close_as_eager(found, eager, exact):
+    assert (found.dtype, found.shape) == (eager.dtype, eager.shape)
+    if not eager.is_floating_point():
+        assert torch.equal(found, eager)
+        return
+    finite = eager.isfinite() & exact.isfinite()
+    special = found.double()[~finite], eager.double()[~finite], exact.to(eager.dtype).double()[~finite]
+    assert (
+        special[0].isclose(special[1], equal_nan=True) | special[0].isclose(special[2], equal_nan=True)
+    ).all()
+    if finite.any():
+        found, rounded, exact = (tensor.double()[finite] for tensor in (found, eager, exact))
+        units = 64 if eager.element_size() > 2 else 1
+        allowed = 2 * (rounded - exact).abs().max() + units * torch.finfo(eager.dtype).eps * exact.abs().max()
+        assert (found - exact).abs().max() <= max(allowed, 1e-5 if eager.element_size() < 8 else 1e-12)
+
+
+@pytest.mark.parametrize(("info", "dtype"), CASES if EVERYTHING else random.Random(0).sample(CASES, 16))
+def test_samples(info, dtype):
+    # Gradients reach the backward ops, which only layers have of their own.
+    backward = dtype == torch.float32 and info.supports_autograd
+    backward &= bool(re.match(r"nn\.|native_|.*softmax|sigmoid|tanh|logit", info.name))
+    samples = list(info.sample_inputs("cpu", dtype, requires_grad=backward))
+    if not EVERYTHING:
+        samples = random.Random(0).sample(samples, min(len(samples), 2))
+    calls = [(s.input, s.args, s.kwargs) for sample in samples for s in (sample, sample.noncontiguous())]
+    seeds = (lambda t: torch.arange(t.numel()).view(t.shape) % 5 - 1) if backward else None
+    op = info.op
+
+    def function(calls):
+        return [op(first, *args, **kwargs) for first, args, kwargs in calls]
+
+    def fresh(change):
+        def leaf(tensor):
+            copy = change(tensor.detach())
+            strided = torch.empty_strided(tensor.shape, tensor.stride(), dtype=copy.dtype)
+            return (copy if 0 in tensor.stride() else strided.copy_(copy)).requires_grad_(
+                tensor.requires_grad
+            )
+
+        return tree_map_only(torch.Tensor, leaf, calls)
+
+    eager = run(function, fresh(torch.clone), seeds)
+    exact = run(function, fresh(widened), seeds) if dtype.is_floating_point else eager
+    with boxlift.record() as log:
+        found = run(compile_with_boxlift(function, dynamic=False), fresh(torch.clone), seeds)
+    for triple in zip(found, eager, exact, strict=True):
+        assert_as_close_as_eager(*triple)
+    assert log.launches or info.name in (
+        "index_put",
+        "as_strided_scatter",
+        "contiguous",
+        "to",
+        "float",
+        "half",
+        "bool",
+        "long",
+    )
+
+
+def test_docs_list_the_ops_of_the_table():
+    page = (Path(__file__).parents[2] / "docs/torch.md").read_text(encoding="utf-8")
+    listed = page.split("<!-- ops -->")[1].split("<!-- end ops -->")[0]
+    assert re.findall(r"`(\w+)`", listed) == SUPPORTED_OPS

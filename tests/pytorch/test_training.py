@@ -1,0 +1,209 @@
+"""Whole models, forward and backward."""
+
+import copy
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.against_eager import check, compile_with_boxlift
+from support.against_eager import random_tensor as rand
+from torch import nn
+
+import boxlift
+from boxlift.pytorch import region
+
+STAY_WHOLE = ("mm", "convolution", "attention", "nll_loss", "embedding", "native_dropout.", "max_pool")
+
+
+class ResidualNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU())
+        self.block = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8))
+        self.head = nn.Sequential(
+            nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+        )
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(x + self.block(x))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, activation="gelu", batch_first=True)
+        self.layers, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.layers(x).mean(1))
+
+
+def train_beside_eager(model, batches, device):
+    model = model.to(device)
+    twin = copy.deepcopy(model)
+    compiled = compile_with_boxlift(lambda x, y: F.cross_entropy(model(x), y))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, twin)]
+    with boxlift.record() as log, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for x in batches:
+            x, y = x.to(device), torch.randint(4, (len(x),), device=device)
+            losses = compiled(x, y), F.cross_entropy(twin(x), y)
+            for loss, optimizer in zip(losses, optimizers, strict=True):
+                optimizer.zero_grad()
+                loss.backward()
+            torch.testing.assert_close(*losses)
+            torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
+            for optimizer in optimizers:
+                optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert not {f.op for f in log.fallbacks if not any(name in f.op for name in STAY_WHOLE)}
+    assert {launch.name for launch in log.launches} == {"pointwise", "reduction"}
+
+
+def test_transformer_encoder(device):
+    train_beside_eager(Encoder(), [rand(4, 10, 32) for _ in range(3)], device)
+
+
+def test_channels_last_residual_net_with_a_changing_batch(device):
+    batches = [rand(n, 3, 8, 8).contiguous(memory_format=torch.channels_last) for n in (4, 6, 5)]
+    train_beside_eager(ResidualNet().to(memory_format=torch.channels_last), batches, device)
+
+
+def test_autocast(device):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Linear(32, 8), nn.Softmax(-1))
+    model, x = model.to(device), rand(6, 16).to(device)
+
+    def gradients(function):
+        with torch.autocast(device, torch.bfloat16):
+            out = function(x)
+        return out, torch.autograd.grad(out.float().square().sum(), list(model.parameters()))
+
+    torch.testing.assert_close(gradients(compile_with_boxlift(model)), gradients(model), rtol=0.03, atol=0.01)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode, device):
+    model, x = ResidualNet().eval().to(device), rand(2, 3, 8, 8).to(device)
+    with mode(), boxlift.record() as log:
+        found = compile_with_boxlift(model)(x)
+        torch.testing.assert_close(found, model(x))
+    assert log.launches
+    assert not found.requires_grad
+
+
+def test_graph_break_mutation_and_aliases(device):
+    def function(x, w):
+        x.mul_(w)
+        torch._dynamo.graph_break()
+        y = x.tanh()
+        return y, y.t(), x[1]
+
+    def run(function):
+        torch.manual_seed(1)
+        leaf, w = (rand(4, 8).to(device).requires_grad_() for _ in range(2))
+        outputs = function(x := leaf * 1, w)
+        assert outputs[1].data_ptr() == outputs[0].data_ptr()
+        assert outputs[2].data_ptr() == x[1].data_ptr()
+        return outputs, x, torch.autograd.grad(sum(out.sum() for out in outputs), (leaf, w))
+
+    torch.compiler.reset()
+    torch.testing.assert_close(run(torch.compile(function, backend="boxlift")), run(function))
+
+
+def test_random_numbers_stay_in_pytorch(device):
+    def function(x):
+        return F.dropout(x + 1, 0.5) * 2
+
+    x = rand(64).to(device)
+    compiled = compile_with_boxlift(function)
+    torch.manual_seed(3)
+    with boxlift.record() as log:
+        found = compiled(x)
+    torch.manual_seed(3)
+    assert torch.equal(found, function(x))
+    assert len(log.fallbacks) == 1
+
+
+watched = []
+
+
+@torch.library.custom_op("boxlift_tests::count_survivors", mutates_args=())
+def count_survivors(x: torch.Tensor) -> torch.Tensor:
+    survivors = sum(reference() is not None for reference in watched)
+    watched.append(weakref.ref(x))
+    return torch.full_like(x, survivors)
+
+
+count_survivors.register_fake(torch.empty_like)
+
+
+def test_intermediates_are_freed_after_their_last_use():
+    def function(x):
+        for _ in range(4):
+            x = count_survivors(x + 1)
+        return x
+
+    assert not compile_with_boxlift(function)(rand(8)).any()
+    assert len(watched) == 4
+
+
+def test_internal_failure_costs_only_its_own_kernel(monkeypatch):
+    real = region.launcher_for
+
+    def failing_on_reductions(plan, slots):
+        return 1 / 0 if plan.kernel.name == "reduction" else real(plan, slots)
+
+    monkeypatch.setattr(region, "launcher_for", failing_on_reductions)
+
+    def function(x):
+        return x.sum(1).flip(0) * 2
+
+    with pytest.warns(RuntimeWarning, match="could not compile.*ZeroDivisionError.*aten.sum") as caught:
+        log = check(function, rand(8, 8), fallbacks=["aten.sum.dim_IntList", "aten.flip.default"])
+    assert (len(caught), len(log.launches)) == (1, 1)
+
+
+def test_threads_share_a_compiled_function(device):
+    compiled = compile_with_boxlift(lambda x: (x.t() * 2).softmax(1), dynamic=True)
+    inputs = [rand(8 + 4 * i, 20 + i).to(device) for i in range(6)]
+    compiled(inputs[0])
+    start = threading.Barrier(len(inputs))
+
+    def work(x):
+        start.wait()
+        return [compiled(x) for _ in range(5)]
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for x, results in zip(inputs, pool.map(work, inputs), strict=True):
+            torch.testing.assert_close(results, [(x.t() * 2).softmax(1)] * 5)
+
+
+def test_two_ranks_share_one_cache(tmp_path):
+    script = Path(__file__).parents[1] / "support/two_ranks.py"
+    environment = os.environ | {"BOXLIFT_CACHE_DIR": str(tmp_path / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, script, str(rank), tmp_path / "meeting"], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert {file.suffix for file in (tmp_path / "cache").iterdir()} == {".kernel"}
+
+
+@pytest.mark.gpu
+def test_each_tensor_uses_its_own_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    a, b = rand(64, 64).to("cuda:0"), rand(64, 64).to("cuda:1")
+    found = compile_with_boxlift(lambda a, b: (a.t() + a, b.t() + b))(a, b)
+    torch.testing.assert_close(found, (a.t() + a, b.t() + b))
