@@ -23,9 +23,10 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/emulator.py
 
 # Installs nothing: it runs this checkout with the packages that $(PYTHON) already has.
+gpu-check: WORKERS = $(shell $(PYTHON) -c "import xdist; print('--numprocesses=6')" 2>/dev/null)
 gpu-check:
-	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu tests/runtime tests/pytorch \
-		--ignore tests/pytorch/test_opinfo.py tests/host
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu $(WORKERS) \
+		tests/runtime tests/host tests/pytorch --ignore tests/pytorch/test_opinfo.py
 
 $(INSTALLED): requirements.lock pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -300,7 +300,16 @@ def test_asking_about_an_intermediate_does_not_store_it(device):
 
 def test_layouts_that_tracing_gets_wrong(device):
     def function(x, y):
-        return x // y, x.copysign(y), x.xlogy(y), 2**x, F.logsigmoid(x)
+        normalized = F.batch_norm(x[None], None, None, training=True)
+        return (
+            x // y,
+            x.div(y, rounding_mode="floor"),
+            x.copysign(y),
+            x.xlogy(y),
+            2**x,
+            F.logsigmoid(x),
+            normalized,
+        )
 
     check(function, rand(16, 8).t(), rand(8, 16).abs(), device=device, exact=False)
 

@@ -83,7 +83,9 @@ def test_samples(info, dtype):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=backward))
     if not EVERYTHING:
         samples = random.Random(0).sample(samples, min(len(samples), 2))
-    calls = [(s.input, s.args, s.kwargs) for sample in samples for s in (sample, sample.noncontiguous())]
+    if info.name != "native_group_norm":  # eager demands a contiguous input
+        samples += [sample.noncontiguous() for sample in samples]
+    calls = [(sample.input, sample.args, sample.kwargs) for sample in samples]
     seeds = (lambda t: torch.arange(t.numel()).view(t.shape) % 5 - 1) if backward else None
     op = info.op
 

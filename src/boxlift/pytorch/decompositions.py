@@ -32,6 +32,13 @@ _PYTORCHS_OWN = """
     slice_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward tanh_backward threshold_backward
 """
 
+_BATCH_NORMS = [
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_batch_norm.default,
+]
+
 _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten._log_softmax.default: statistics.log_softmax,
     aten._safe_softmax.default: statistics.safe_softmax,
@@ -39,6 +46,7 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.as_strided_scatter.default: rearrangements.as_strided_scatter,
     aten.channel_shuffle.default: rearrangements.channel_shuffle,
     aten.copysign.Tensor: rearrangements.laid_out_like_operands(aten.copysign.Tensor),
+    aten.div.Tensor_mode: rearrangements.laid_out_like_operands(aten.div.Tensor_mode),
     aten.floor_divide.default: rearrangements.laid_out_like_operands(aten.floor_divide.default),
     aten.index_put.default: rearrangements.index_put,
     aten.log_sigmoid_forward.default: rearrangements.log_sigmoid_forward,
@@ -73,6 +81,10 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([getattr(aten, name) for name in _PYTORCHS_OWN.split()]),
+    **{
+        op: rearrangements.in_format_of_input(function)
+        for op, function in get_decompositions(_BATCH_NORMS).items()
+    },
     **_OURS,
 }
 

@@ -98,10 +98,18 @@ def as_strided_scatter(
 
 
 def laid_out_like_operands(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def mended(a: Tensor, b: Tensor) -> Tensor:
-        result = op(a, b)
+    def mended(a: Tensor, b: Tensor, **settings: Any) -> Tensor:
+        result = op(a, b, **settings)
         copy: Tensor = aten.copy(torch.mul(a, b).to(result.dtype), result)
         return copy
+
+    return mended
+
+
+def in_format_of_input(op: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    def mended(x: Tensor, *others: Any) -> Sequence[Tensor]:
+        result, *rest = op(x, *others)
+        return result.contiguous(memory_format=suggest_memory_format(x)), *rest
 
     return mended
 
