@@ -21,6 +21,7 @@ import boxlift
 
 REPEATS = 3
 MEMORY_LIMIT_MB = 1024
+"""Beyond the copy of the output that the search for races in global memory keeps."""
 MOST_GROWTH = 13
 """For ten times the grid. The slack is for caches and noise."""
 
@@ -60,7 +61,7 @@ def matmul_by_pointers(a, b, out, size):
 
 
 def multiply(scale, by_descriptors):
-    """Returns the launch, and a test of its result."""
+    """Returns the launch, its output, and a test of that."""
     rows, columns = 4096 * scale, 4096
     a, b, out = torch.randn(rows, columns), torch.randn(columns, rows), torch.zeros(rows, columns)
     kernel, args = multiply_by_pointers, [a, b, out, rows, columns]
@@ -69,7 +70,7 @@ def multiply(scale, by_descriptors):
             multiply_by_descriptors,
             [TensorDescriptor.from_tensor(each, [64, 64]) for each in args[:3]],
         )
-    return lambda: kernel[rows // 64, columns // 64](*args), lambda: torch.equal(out, a * b.T)
+    return lambda: kernel[rows // 64, columns // 64](*args), out, lambda: torch.equal(out, a * b.T)
 
 
 def matmul(scale, by_descriptors):
@@ -80,6 +81,7 @@ def matmul(scale, by_descriptors):
         kernel, args = matmul_by_descriptors, list(map(TensorDescriptor.from_tensor, args, boxes))
     return (
         lambda: kernel[8 * scale, 8](*args, 1024, num_warps=8),
+        out,
         lambda: torch.allclose(out.float(), a.float() @ b.float(), rtol=2e-3, atol=2e-2),
     )
 
@@ -96,7 +98,7 @@ CASES = {
 def measure_here(name, scale):
     """The first launch compiles, so the best of several is taken."""
     workload, by_descriptors, _ = CASES[name]
-    launch, is_right = workload(scale, by_descriptors)
+    launch, out, is_right = workload(scale, by_descriptors)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     times = []
     with nullcontext() if triton.knobs.runtime.interpret else boxlift.triton.on_emulator():
@@ -107,7 +109,7 @@ def measure_here(name, scale):
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
     if not is_right():
         sys.exit(f"{name}: wrong result")
-    print(json.dumps([min(times), megabytes]))
+    print(json.dumps([min(times), megabytes, out.nbytes / 2**20]))
 
 
 def measure(name, scale=1, *, interpret=False):
@@ -121,12 +123,14 @@ def main():
     print(f"{'CPU seconds, one thread':36} interpreter  emulator  speed-up  target  10x grid  its memory")
     missed = False
     for name, (_, _, target) in CASES.items():
-        (theirs, _), (ours, _), (large, megabytes) = (
+        (theirs, *_), (ours, *_), (large, megabytes, stored) = (
             measure(name, interpret=True),
             measure(name),
             measure(name, 10),
         )
-        met = theirs / ours >= target and large / ours <= MOST_GROWTH and megabytes <= MEMORY_LIMIT_MB
+        met = (
+            theirs / ours >= target and large / ours <= MOST_GROWTH and megabytes - stored <= MEMORY_LIMIT_MB
+        )
         missed |= not met
         print(
             f"{name:36} {theirs:11.2f} {ours:9.2f} {theirs / ours:8.1f}x {target:6}x {large / ours:8.1f}x "

@@ -104,6 +104,12 @@ RULES = {
         ARRIVE,
         "cp.async.mbarrier.arrive.noinc.shared.b64 [full];",
     ),
+    "a fence after cp.async": (
+        "missing-fence",
+        f"cp.async.ca.shared.global [%r1], [%at1], 4; ? {SYNC} {STORE} {COMMIT} {DRAIN}",
+        f"{PROXY} cp.async.wait_all;",
+        f"cp.async.wait_all; {PROXY}",
+    ),
     "a store in flight": (
         "race: a write",
         f"{WRITE} {PROXY} {SYNC} {STORE} {COMMIT} {DRAIN} ? {WRITE}",

@@ -36,7 +36,7 @@ def emulate(ptx, **changes):
         ("add.u32 %r0, %r160, 1;", InputError, "line 14: %r160 is not declared"),
         ("add.u64 %d0, %r0, 1;", InputError, "%r0 is a .b32 register, but .u64 is needed"),
         ("add.u32 %r0, 1;", InputError, "expected 3 operands, found 2"),
-        ("add.u32 %r0, 1, 2 3;", InputError, "line 14: cannot read the operand '2 3'"),
+        ("add.u32 %r0, 1, 2 3;", InputError, "line 14: cannot read the integer '2 3'"),
         ("ld.global.u32 %r0, [%a0;", InputError, "line 14: expected ',' or ']'"),
         ("bra nowhere;", InputError, "line 14: the label is not defined"),
         ("{" * 100, InputError, "deeper than the limit of 64"),

@@ -149,6 +149,35 @@ def test_the_rules_of_wgmma(steps, report):
         assert out[:, 0].tolist() == list(range(128))
 
 
+def test_one_thread_of_each_warpgroup_may_free_a_stage():
+    """Two consumer warpgroups run the same code at their own pace, and keep a wgmma in flight."""
+    steps, image = 5, aligned(np.ones(5 * 128, np.float16))
+    out = np.zeros((256, 4), np.float32)
+    body = f"""@%w0 mbarrier.init.shared.b64 [%s+512], 1; @%w0 mbarrier.init.shared.b64 [%s+520], 1;
+        @%w0 mbarrier.init.shared.b64 [%s+528], 2; @%w0 mbarrier.init.shared.b64 [%s+536], 2; bar.sync 0;
+        setp.gt.u32 %p0, %t, 256; @%p0 exit; setp.eq.u32 %p1, %t, 256; and.b32 %r0, %t, 127;
+        {" ".join(f"mov.b32 %r{index}, 0x3c003c00; mov.b32 %r{index + 12}, 0;" for index in range(4, 8))}
+        mov.b32 %r1, 0; @%p1 bra produce;
+        consume: {{}} {wait("%r9+512", "%r10")} shr.u32 %r11, %r8, 4; cvt.u64.u32 %d0, %r11;
+        or.b64 %d0, %d0, 0x80000; {FENCE} {MULTIPLY} {FINISH.replace("0", "1")}
+        setp.eq.u32 %p2, %r0, 0; setp.ne.and.u32 %p2, %r1, 0, %p2; xor.b32 %r9, %r9, 8;
+        @%p2 mbarrier.arrive.shared.b64 _, [%r9+528];
+        add.u32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, {steps}; @%p0 bra consume;
+        wgmma.wait_group.sync.aligned 0; {store_sums(4)} exit;
+        produce: {{}} xor.b32 %r10, %r10, 1; {wait("%r9+528", "%r10")}
+        mbarrier.arrive.expect_tx.shared.b64 _, [%r9+512], 256; mad.wide.u32 %d1, %r1, 256, %a0;
+        cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%r8], [%d1], 256, [%r9+512];
+        add.u32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, {steps}; @%p0 bra produce;"""
+    stage = (
+        "and.b32 %r2, %r1, 1; mad.lo.u32 %r8, %r2, 256, %s; mad.lo.u32 %r9, %r2, 8, %s; bfe.u32 "
+        "%r10, %r1, 1, 1;"
+    )
+    run(body.replace("{}", stage), image, out, block=288)
+    assert (out == 16 * steps).all()
+    with pytest.raises(KernelFault, match=r"(?s)race.*wgmma|barrier-misuse"):
+        run(body.replace("{}", stage).replace("aligned 1", "aligned 2"), image, out, block=288)
+
+
 def test_setmaxnreg_waits_for_a_pool_that_may_never_fill():
     body = (
         "setp.lt.u32 %p0, %t, 128; @%p0 setmaxnreg.inc.sync.aligned.u32 232; @!%p0 "

@@ -119,11 +119,11 @@ class Checker:
         self.events.append(Event(strand.op.site, strand.lanes.threads if lanes is None else lanes))
         return self.now
 
-    def mention(self, cohort: Cohort, agent: int, time: int, role: str) -> Mention:
+    def mention(self, cohort: Cohort, agent: int, time: int, role: str, row: int = 0) -> Mention:
         event = self.events[time]
         assert event
         lanes = agent % self.geometry.lanes if agent < self.first_warpgroup_column else event.lanes
-        return Mention(event.site, f"{role} {cohort.name(lanes)}")
+        return Mention(event.site, f"{role} {cohort.name(lanes, row)}")
 
     def column(self, kind: Kind, lanes: Array) -> Array:
         return kind * self.geometry.lanes + lanes

@@ -94,7 +94,10 @@ class Clocks:
         view = self.view.copy()
         view[lanes] = len(self.rows) + choice
         used = np.bincount(view, minlength=len(self.rows) + len(rows)) > 0
-        kept = np.concatenate([self.rows[used[: len(self.rows)]], rows])
+        old = np.flatnonzero(used[: len(self.rows)])
+        kept = np.empty((len(old) + len(rows), len(self.own)), np.int32)
+        self.rows.take(old, axis=0, out=kept[: len(old)], mode="clip")
+        kept[len(old) :] = rows
         return Clocks(self.lanes, kept, (np.cumsum(used) - 1)[view], self.own)
 
     def advanced(self, kind: Kind, lanes: Array, times: Array | int) -> Clocks:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from boxlift.emulator.machine.mbarriers import MBarrier
     from boxlift.emulator.machine.strand import Strand
 
+_COPY = "the bytes of this copy"
+
 
 class Completed(NamedTuple):
     clock: Array
@@ -160,7 +162,7 @@ class Phases:
 
     def deliver(self, strand: Strand, barrier: MBarrier, lanes: Array) -> None:
         checker, history = _checker(strand), self._histories[barrier.index]
-        self._require_current(strand, barrier, lanes, "the bytes of this copy")
+        self._require_current(strand, barrier, lanes, _COPY)
         history.last_copy = checker.now
         np.maximum(history.clock, checker.release(lanes), out=history.clock)
 
@@ -213,15 +215,15 @@ class Phases:
             problem = (
                 f"may count {what} towards phase {barrier.phase - 1} or {barrier.phase}, depending on timing"
             )
-            fix = "check the init count, and wait for each phase to end before feeding the next"
-            if history.last.expected_bytes:
+            fix = "check the init count, and wait until the phase's consumers are done before the next"
+            if history.last.expected_bytes and what == _COPY:
                 problem += f" (phase {barrier.phase - 1} expects {history.last.expected_bytes} bytes)"
                 fix = (
                     "expect the bytes of all the phase's copies, and wait for it to end before "
                     "feeding the next"
                 )
             other = checker.mention(
-                strand.cohort, history.column, history.last.time, "can end the earlier phase, by"
+                strand.cohort, history.column, history.last.time, "this can end the earlier phase, run by"
             )
             raise barrier.misuse(strand, early, problem, fix, other)
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from boxlift.emulator.check.clocks import Kind
-from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.ptx.types import Array, unpacked
 from boxlift.emulator.report import Mention
 from boxlift.errors import FaultKind, KernelFault
@@ -171,6 +170,9 @@ class SharedShadow:
         group = int(self._geometry.thread[lanes[0]]) // WARPGROUP_THREADS
         self._note_readers(touch, self._warps + self._geometry.ctas + group)
 
+    def has_multiplied(self, agent: int) -> bool:
+        return agent in self._multiplied
+
     # Describing an access
 
     def _granules(self, units: Array, width: int) -> Array:
@@ -221,8 +223,7 @@ class SharedShadow:
     def _unordered(self, strand: Strand, touch: Touch, earlier: Array, *, proxies: bool = True) -> Array:
         agents, size = earlier & _AGENT_MASK, self._geometry.lanes
         if touch.asynchronous and proxies:
-            # The fence that compilers omit between cp.async and wgmma is not asked for.
-            agents = np.where(agents < size, agents + Kind.PROXIED_THREAD * size, agents)
+            agents = np.where(agents < 2 * size, agents + Kind.PROXIED_THREAD * size, agents)
         unordered: Array = ~_checker(strand).clocks.knows(touch.lanes, agents, earlier >> _TIME_SHIFT)
         if not touch.asynchronous and unordered.any() and touch.stamps[0] & _AGENT_MASK < 2 * size:
             collective = (earlier | touch.stamps[0]) & _COLLECTIVE != 0
@@ -302,23 +303,24 @@ class SharedShadow:
         winners = np.zeros(len(self._writes), np.intp)
         winners[touch.granules] = np.arange(len(touch.granules))
         differs = (parts[:, losers] != parts[:, winners[touch.granules[losers]]]).any(axis=2)
-        # Atomic-free histograms and the like differ by cluster: the report must name one that does race.
-        wrong = agreed(differs) if differs.any() else differs[0]
         rivals = _chosen(touch, losers)
-        if wrong.any():
-            rivals = _chosen(rivals, wrong)
-            raise self._fault(strand, rivals, self._writes[rivals.granules], earlier_writes=True)
+        if differs.any():
+            row = int(np.argmax(differs.any(axis=1)))
+            rivals = _chosen(rivals, differs[row])
+            raise self._fault(strand, rivals, self._writes[rivals.granules], earlier_writes=True, row=row)
         self._note_twins(rivals)
 
-    def _fault(self, strand: Strand, touch: Touch, earlier: Array, *, earlier_writes: bool) -> KernelFault:
+    def _fault(
+        self, strand: Strand, touch: Touch, earlier: Array, *, earlier_writes: bool, row: int = 0
+    ) -> KernelFault:
         checker, cohort = _checker(strand), strand.cohort
         racing = self._unordered(strand, touch, earlier, proxies=False)
         first = int(np.argmax(racing))
         agent, time = int(earlier[first] & _AGENT_MASK), int(earlier[first] >> _TIME_SHIFT)
         where = cohort.name_shared(int(touch.granules[first]) * self._granule)
         now, before = ("write" if each else "read" for each in (touch.writes, earlier_writes))
-        other = checker.mention(cohort, agent, time, f"the earlier {before}, by")
-        by = cohort.name(touch.lanes[earlier >> _TIME_SHIFT == time])
+        other = checker.mention(cohort, agent, time, f"the earlier {before}, by", row)
+        by = cohort.name(touch.lanes[earlier >> _TIME_SHIFT == time], row)
         if not racing.any():
             problem = (
                 f"an asynchronous {now} of {where} follows an ordinary {before} with no proxy fence between"

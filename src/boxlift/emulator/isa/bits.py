@@ -4,10 +4,13 @@ import numpy as np
 
 from boxlift.emulator.decoder import Decoder
 from boxlift.emulator.isa.registry import mnemonic, rule
+from boxlift.emulator.machine.strand import Strand
+from boxlift.emulator.program import Effect
 from boxlift.emulator.ptx.types import (
     B32,
     BIT_TYPES,
     INTEGER_TYPES,
+    PRED,
     S32,
     U32,
     Array,
@@ -69,8 +72,21 @@ def _lookup(d: Decoder) -> None:
                 result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
-    d.immediate(d.operands(5)[4])
-    d.compute(look_up, d.type(("b32",)), B32, B32, B32, B32)
+    combination, kind = d.take(("and", "or")), d.type(("b32",))
+    destination, *sources = d.operands(6 if combination else 5)
+    d.immediate(sources[3])
+    if not combination:
+        return d.compute(look_up, kind, kind, kind, kind, kind)
+    readers, condition = [d.read(source, kind) for source in sources[:4]], d.read(sources[4], PRED)
+    result, flag = d.pair(destination)
+    write, write_flag = d.write(result, kind), d.write(flag, PRED)
+
+    def run(strand: Strand) -> None:
+        value = look_up(*(read(strand) for read in readers))
+        write_flag(strand, _LOGIC[combination](value != 0, condition(strand)))
+        write(strand, value)
+
+    return d.emit(run, Effect.PURE)
 
 
 @rule("shl", "shr")

@@ -151,6 +151,7 @@ def _fence_proxies(d: Decoder) -> None:
             lanes = strand.lanes.together()
             if space != "global":
                 checker.fence(lanes, Kind.THREAD, Kind.PROXIED_THREAD)
+                checker.fence(lanes, Kind.COPY, Kind.PROXIED_COPY)
             if space != "shared":
                 checker.fence(lanes, Kind.THREAD, Kind.PROXIED_GLOBAL)
 

@@ -309,7 +309,11 @@ def _wait(d: Decoder) -> None:
         # Against a copy, one warp's wait is taken to cover its whole warpgroup's reads, as CUTLASS assumes.
         for column in np.unique(columns).tolist():
             clock = np.zeros_like(checker.clocks.own)
-            clock[column] = times[columns == column].min()
+            first = lanes[columns == column][0]
+            group = first - checker.geometry.thread[first] % WARPGROUP_THREADS + np.arange(WARPGROUP_THREADS)
+            if checker.shared.has_multiplied(column):
+                # No wgmma ends before all four warps have issued it.
+                clock[column] = clock[checker.column(Kind.PROGRESS, group)] = times[columns == column].min()
             checker.acquire(lanes[columns == column], clock)
         checker.wgmma_fenced[lanes] = False
         strand.products = tuple(product for product in strand.products if product.time > covered)

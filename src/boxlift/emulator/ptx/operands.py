@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from boxlift.emulator.ptx.constants import LITERAL, evaluate
 from boxlift.emulator.ptx.syntax import Address, Group, Name, Number, Operand
 
 IDENTIFIER = r"[A-Za-z_$%][\w$]*"
@@ -10,7 +11,8 @@ MAX_BRACKET_DEPTH = 8
 
 _PUNCTUATION = re.compile(r"([,{}\[\]()|])")
 _NAME = re.compile(rf"(!?)\s*({IDENTIFIER}(?:\.\w+)?)\s*(?:\+\s*(\S.*)|(-.*))?", re.DOTALL)
-_INTEGER = re.compile(r"([+-]?)\s*(0[xX][\da-fA-F]{1,32}|0[bB][01]{1,64}|\d{1,24})U?")
+_EXPRESSION = re.compile(rf"(?:{LITERAL}|[-+*/%&^~<>\s])++")
+_IN_PARENTHESES = re.compile(rf"\(((?:{LITERAL}|[-+*/%&|^~<>\s])++)\)")
 _FLOAT_BITS = re.compile(r"(-?)0(?:[fF]([\da-fA-F]{8})|[dD]([\da-fA-F]{16}))")
 _DECIMAL = re.compile(r"[+-]?(\d+\.\d*|\.\d+|\d+)([eE][+-]?\d+)?")
 _GENERIC = re.compile(rf"generic\s*\(\s*({IDENTIFIER})\s*\)")
@@ -21,6 +23,8 @@ def parse_operands(text: str) -> tuple[Operand, ...]:
     """Raises ValueError, to which the caller adds the place."""
     if not ("[" in text or "{" in text or "(" in text or "|" in text):
         return tuple(map(_atom, text.split(","))) if text else ()
+    for _ in range(MAX_BRACKET_DEPTH if "(" in text else 0):
+        text = _IN_PARENTHESES.sub(lambda found: str(evaluate(found[1])) if found[1].strip() else "()", text)
     tokens = [token for token in map(str.strip, _PUNCTUATION.split(_GENERIC.sub(r"&\1", text))) if token]
     return _sequence(["", *reversed(tokens)], "", 0)
 
@@ -33,7 +37,11 @@ def _sequence(tokens: list[str], closer: str, depth: int) -> tuple[Operand, ...]
         item = _operand(tokens, depth)
         if tokens[-1] == "|":
             tokens.pop()
-            item = Group("|", (item, _operand(tokens, depth)))
+            match item, (other := _operand(tokens, depth)):
+                case Number(int(left), 0), Number(int(right), 0):
+                    item = Number(left | right)
+                case _:
+                    item = Group("|", (item, other))
         items.append(item)
     tokens.pop()
     return tuple(items)
@@ -65,21 +73,12 @@ def _atom(text: str) -> Name | Number:
         return Number(32)
     if found := _NAME.fullmatch(text.removeprefix("&")):
         offset = found[3] or found[4]
-        return Name(found[2], bool(found[1]), parse_integer(offset) if offset else 0, text[0] == "&")
+        return Name(found[2], bool(found[1]), evaluate(offset) if offset else 0, text[0] == "&")
     if found := _FLOAT_BITS.fullmatch(text):
         digits = found[2] or found[3]
         return Number(int(digits, 16) ^ (bool(found[1]) << (4 * len(digits) - 1)), len(digits) // 2)
-    if _INTEGER.fullmatch(text):
-        return Number(parse_integer(text))
+    if _EXPRESSION.fullmatch(text):
+        return Number(evaluate(text))
     if _DECIMAL.fullmatch(text):
         return Number(float(text))
     raise ValueError(f"cannot read the operand '{text[:40]}'" if text else "an operand is missing")
-
-
-def parse_integer(text: str) -> int:
-    found = _INTEGER.fullmatch(text.strip())
-    if not found:
-        raise ValueError(f"expected an integer, found '{text[:40]}'")
-    digits = found[2]
-    value = int(digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
-    return -value if found[1] == "-" else value

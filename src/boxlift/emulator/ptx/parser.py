@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from boxlift.emulator.ptx.operands import IDENTIFIER, parse_integer, parse_operands
+from boxlift.emulator.ptx.constants import evaluate
+from boxlift.emulator.ptx.operands import IDENTIFIER, parse_operands
 from boxlift.emulator.ptx.syntax import (
     Function,
     Group,
@@ -214,7 +215,7 @@ class _Parser:
         while found := _QUALIFIER.match(text, position):
             # After `.ptr`, an alignment is that of the memory pointed to.
             if found[1] and "ptr" not in words:
-                alignment = parse_integer(found[1])
+                alignment = evaluate(found[1])
             words.append(found[2])
             position = found.end()
         space = next((word for word in words if word in _SPACES), None)
@@ -232,7 +233,7 @@ class _Parser:
             if space == "reg":
                 self._register(found[1], found[2], element)
                 continue
-            extents = [parse_integer(size or "0") for size in re.findall(r"\[\s*(\w*)", found[3] or "")]
+            extents = [evaluate(size or "0") for size in re.findall(r"\[\s*(\w*)", found[3] or "")]
             count = math.prod(extents) * lanes or len(values)
             if len(values) > count:
                 raise ValueError(f"{found[1]} holds {count} values, but is given {len(values)}")
