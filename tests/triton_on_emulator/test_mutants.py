@@ -13,7 +13,9 @@ NOT_REUSED = "nothing reuses the barrier's bytes"
 FRESH_BUFFER = "the writes that follow go to a buffer that nothing has used"
 NOTHING_FOLLOWS = "no thread touches the data again"
 MERGED_GROUPS = "the two groups are always awaited together"
+ONE_WARP_VOUCHES = "one warp's wait shows that its warpgroup's wgmma is over, and only a copy follows"
 HARMLESS = {
+    r"remove bar.sync between wgmma.wait_group\S* and mbarrier.arrive": ONE_WARP_VOUCHES,
     r"remove bar\S* between (mbarrier.arrive.expect_tx|cp.async.bulk.tensor|mbarrier.try_wait)\S* "
     r"and (mbarrier.arrive.expect_tx|cp.async.bulk.tensor)": ONE_ISSUER,
     r"remove bar.sync between (mbarrier.try_wait\S* and wgmma|barrier.sync and mbarrier.try_wait)": OWN_WAIT,
@@ -60,7 +62,8 @@ def test_a_producer_warp(launches):
         *map(GluonDescriptor.from_tensor, tensors, BOXES, layouts), 5, maxnreg=128
     )
     assert outcomes(launches[0], tensors[2]) == {
-        "caught": 50,
+        "caught": 49,
+        ONE_WARP_VOUCHES: 1,
         "never run": 2,
         ONE_ISSUER: 3,
         OWN_WAIT: 1,
