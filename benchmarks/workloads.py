@@ -1,0 +1,216 @@
+"""The programs that boxlift is measured on, with the layouts that models give them.
+
+`make(scale)` draws the inputs from torch's generator, on the default device, so `with torch.device(...)`
+places them and keeps their strides and offsets. The data grows with the square of the scale.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, bfloat16, float16
+from torch.nn import functional
+
+SMALL = 1
+"""Tens of thousands of elements: too few to fill the chip."""
+MEDIUM = 6
+"""A few megabytes, which the emulator still runs in a second."""
+LARGE = 40
+"""Every memory-bound workload moves more than an H100's 50 MB of L2."""
+
+Kind = Literal["pointwise", "reduction", "matmul"]
+Inputs = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: Kind
+    fn: Callable[..., Any]
+    make: Callable[[int], Inputs]
+
+
+WORKLOADS: list[Workload] = []
+
+
+def workload(kind: Kind, make: Callable[[int], Inputs], name: str = "") -> Callable[[Any], Any]:
+    def register(fn: Any) -> Any:
+        WORKLOADS.append(Workload(name or fn.__name__, kind, fn, make))
+        return fn
+
+    return register
+
+
+def normal(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=dtype)
+
+
+def f32(*shape: int) -> Tensor:
+    return normal(torch.float32, *shape)
+
+
+def f16(*shape: int) -> Tensor:
+    return normal(float16, *shape)
+
+
+def bf16(*shape: int) -> Tensor:
+    return normal(bfloat16, *shape)
+
+
+def window(*shape: int) -> Tensor:
+    """The corner of a padded buffer, so that no two axes merge."""
+    return f32(*(size + 16 for size in shape))[tuple(map(slice, shape))]
+
+
+# Pointwise
+
+
+@workload(
+    "pointwise",
+    lambda s: (window(16 * s, 8 * s, 256), window(8 * s, 256, 16 * s).permute(2, 0, 1)),
+    "multiply_permuted_wide",
+)
+@workload(
+    "pointwise",
+    lambda s: (window(64 * s, 32 * s, 16), window(32 * s, 16, 64 * s).permute(2, 0, 1)),
+    "multiply_permuted_tall",
+)
+@workload("pointwise", lambda s: (window(128 * s, 64 * s), window(64 * s, 128 * s).T), "multiply_transposed")
+@workload("pointwise", lambda s: (window(128 * s, 128 * s), window(128 * s, 128 * s)), "multiply_windows")
+@workload("pointwise", lambda s: (window(16384 * s * s), window(16384 * s * s)), "multiply_flat")
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    return a * b
+
+
+@workload("pointwise", lambda s: (bf16(192 * s, 256 * s),), "transpose_bf16")
+@workload("pointwise", lambda s: (f32(160 * s, 224 * s),), "transpose_f32")
+def transpose(x: Tensor) -> Tensor:
+    return x.T.contiguous()
+
+
+@workload("pointwise", lambda s: (f16(s * s, 96, 24, 24), f16(96, 1, 1), f16(96, 1, 1)))
+def to_channels_last(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    return functional.hardswish(x * gain + shift).contiguous(memory_format=torch.channels_last)
+
+
+@workload("pointwise", lambda s: (bf16(s, 48 * s, 8, 128),))
+def heads_first(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 1, 3).contiguous()
+
+
+@workload("pointwise", lambda s: (bf16(s, 64 * s, 3, 6, 128)[:, :, 0], *bf16(2, 64 * s, 1, 128)))
+def rotary_embedding(query: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned = torch.cat([-query[..., 64:], query[..., :64]], -1)
+    return query * cos + turned * sin
+
+
+@workload("pointwise", lambda s: (bf16(16 * s * s, 2, 2816),))
+def gated_silu(x: Tensor) -> Tensor:
+    return functional.silu(x[:, 0]) * x[:, 1]
+
+
+@workload("pointwise", lambda s: (f16(16 * s * s, 3072), f16(3072)))
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    return functional.gelu(x + bias)
+
+
+@workload("pointwise", lambda s: (f32(200 * s, 264 * s), f32(200 * s, 1), f32(264 * s)))
+def outer_scaling(x: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
+    return x * by_row * by_column
+
+
+@workload("pointwise", lambda s: (f16(2 * s * s, 32001), f16(32001)))
+def odd_vocabulary(logits: Tensor, penalty: Tensor) -> Tensor:
+    return (logits - penalty) * 1.25
+
+
+@workload("pointwise", lambda s: (f32(128 * s, 256 * s + 4),))
+def neighbour_difference(x: Tensor) -> Tensor:
+    return x[:, 3:-1] - x[:, 4:]
+
+
+@workload("pointwise", lambda s: (f32(256 * s, 128 * s).T, f32(128 * s, 256 * s) > 0))
+def masked_downcast(x: Tensor, dropped: Tensor) -> Tensor:
+    return x.masked_fill(dropped, 0).to(bfloat16, memory_format=torch.contiguous_format)
+
+
+@workload("pointwise", lambda s: (bf16(192 * s, 256 * s),))
+def quantize(x: Tensor) -> Tensor:
+    return (x.float() * 40).round().clamp(-127, 127).to(torch.int8)
+
+
+@workload("pointwise", lambda s: (f32(20000 * s * s), f32(20000 * s * s), f32(20000 * s * s)))
+def momentum_step(weight: Tensor, velocity: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    velocity = 0.9 * velocity + gradient
+    return weight - 0.01 * velocity, velocity
+
+
+# Reductions
+
+
+@workload("reduction", lambda s: (bf16(2 * s * s, 32000),), "softmax_vocabulary")
+@workload("reduction", lambda s: (f16(256 * s * s, 200),), "softmax_short")
+@workload("reduction", lambda s: (bf16(24 * s * s, 2048),))
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+@workload("reduction", lambda s: (bf16(8 * s * s, 5120), bf16(5120)))
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, 1e-5)
+
+
+@workload("reduction", lambda s: (f16(s, 64 * s, 768), f16(768), f16(768)))
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias)
+
+
+@workload("reduction", lambda s: (*bf16(2, 24 * s * s, 1280), bf16(1280), bf16(1280)))
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return total, functional.layer_norm(total, weight.shape, weight, bias)
+
+
+@workload("reduction", lambda s: (f32(32 * s, 2000 * s),))
+def row_norms(x: Tensor) -> Tensor:
+    return x.norm(dim=1)
+
+
+@workload("reduction", lambda s: (bf16(256 * s, 256 * s),))
+def bias_gradient(x: Tensor) -> Tensor:
+    return x.sum(0)
+
+
+@workload("reduction", lambda s: (f32(4 * s, 16 * s, 28, 28),))
+def channel_means(x: Tensor) -> Tensor:
+    return x.mean((0, 2, 3))
+
+
+@workload("reduction", lambda s: (f32(192 * s, 192 * s), f32(192 * s, 192 * s).T))
+def trace_of_product(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum()
+
+
+@workload("reduction", lambda s: (f32(65536 * s * s),))
+def largest_magnitude(x: Tensor) -> Tensor:
+    return x.abs().max()
+
+
+# Matrix products
+
+
+@workload("matmul", lambda s: (bf16(128 * s, 128 * s).T, bf16(128 * s, 128 * s)), "matmul_left_transposed")
+@workload("matmul", lambda s: (bf16(128 * s, 128 * s), bf16(128 * s, 128 * s).T), "matmul_right_transposed")
+@workload("matmul", lambda s: (f16(8 * s, 128, 64), f16(8 * s, 128, 64).mT), "matmul_batched")
+@workload("matmul", lambda s: (bf16(128 * s, 128 * s), bf16(128 * s, 128 * s)))
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@workload("matmul", lambda s: (bf16(128 * s, 64 * s), bf16(256 * s, 64 * s) / 16, bf16(256 * s)))
+def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.linear(x, weight, bias).relu()
+
+
+MEMORY_BOUND = [each for each in WORKLOADS if each.kind != "matmul"]
