@@ -35,6 +35,9 @@ def emulate_command(
     save: Annotated[
         Path | None, typer.Option(help="A folder for the arrays as the kernel leaves them.")
     ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="A JSON file for Perfetto: the timeline of one CTA.")
+    ] = None,
 ) -> None:
     """Run a PTX kernel on the CPU and check it. Exits with 1 on a fault. The .npy files are not changed."""
     arrays: dict[Path, Any] = {}
@@ -56,6 +59,7 @@ def emulate_command(
         entry=entry,
         check=check,
         budget=budget,
+        trace=trace,
     )
     if save:
         _save(save, arrays)

@@ -1,5 +1,6 @@
 """`emulate`: a launch with arrays, scalars and tensor maps as arguments."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,6 +43,7 @@ def emulate(
     check: bool = True,
     budget: int = DEFAULT_BUDGET,
     reachable: Sequence[Any] = (),
+    trace: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Runs a kernel for sm_90a on the CPU, in place on the memory of its arguments.
 
@@ -51,7 +53,8 @@ def emulate(
 
     Raises `KernelFault` for a fault in the kernel; with `check=False`, only for one that would stop a GPU.
     A CTA that is still running after `budget` steps is reported as an endless loop. `reachable` lists
-    further arrays that the kernel may touch, through addresses that it finds in memory.
+    further arrays that the kernel may touch, through addresses that it finds in memory. `trace` names
+    a JSON file for Perfetto, which gets the timeline of the first CTA, or of the one at fault.
     """
     if not isinstance(args, Sequence) or isinstance(args, str):
         raise InputError(f"args must be a list with one item for each .param, got {type(args).__name__}")
@@ -70,6 +73,7 @@ def emulate(
         read_only=[view.allocation for view in views if view.allocation not in writable],
         check=check,
         budget=budget,
+        trace=trace,
     )
     return Result(counters)
 

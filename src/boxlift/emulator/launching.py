@@ -2,7 +2,9 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from boxlift.emulator.machine.grid import Arguments, Grid
 from boxlift.emulator.module import Module
 from boxlift.emulator.program import Kernel
 from boxlift.emulator.progress import progress
+from boxlift.emulator.trace.perfetto import written_to
 from boxlift.errors import InputError
 from boxlift.hopper import limits
 
@@ -35,6 +38,7 @@ def launch(
     check: bool = True,
     read_only: Sequence[range] = (),
     budget: int = DEFAULT_BUDGET,
+    trace: str | os.PathLike[str] | None = None,
 ) -> Counters:
     """Runs a kernel on one `bytes` for each `.param`. It may touch only the host memory in `allocations`."""
     kernel = module.kernel(entry)
@@ -49,7 +53,8 @@ def launch(
         )
     arguments = Arguments(parameters, allocations, read_only, shared)
     state = Grid(kernel, geometry, arguments, check, _count("budget", budget, least=1))
-    with np.errstate(all="ignore"), progress(kernel.entry.function.name) as show:
+    tracing = nullcontext() if trace is None else written_to(trace, state)
+    with tracing, np.errstate(all="ignore"), progress(kernel.entry.function.name) as show:
         Dispatcher(state).run(show)
         if state.log:
             judge(state.log)

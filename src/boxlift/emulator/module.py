@@ -16,6 +16,7 @@ from boxlift.emulator.ptx.parser import parse
 from boxlift.emulator.ptx.syntax import Function, Instruction, Name, Unit
 from boxlift.emulator.ptx.types import PRED
 from boxlift.emulator.report import Site
+from boxlift.emulator.trace.recording import SHOWN, recorded
 from boxlift.errors import InputError, UnsupportedError
 
 _NEXT_OP = -1
@@ -83,6 +84,8 @@ def _decode_function(decoder: Decoder, body: list[Instruction]) -> list[Op]:
         rule(decoder)
         if decoder.modifiers:
             raise decoder.unsupported(f" with .{decoder.modifiers[0]}")
+        if SHOWN.match(instruction.opcode):
+            decoder.ops[-1].run = recorded(decoder.ops[-1].run)
         ops += _guarded(decoder, instruction.guard, index + 1) if instruction.guard else decoder.ops
     starts.append(len(ops))
     function, unit = decoder.function, decoder.layout.unit

@@ -18,6 +18,7 @@ from boxlift.emulator.program import Effect, Gate, Reader
 from boxlift.emulator.ptx.syntax import Operand
 from boxlift.emulator.ptx.types import B64, PRED, S64, U32, Array
 from boxlift.emulator.report import Mention
+from boxlift.emulator.trace.recording import Change, note
 from boxlift.errors import FaultKind
 from boxlift.hopper.limits import MAX_MBARRIER_COUNT, MBARRIER_BYTES
 
@@ -82,6 +83,7 @@ def _init(d: Decoder) -> None:
             if cohort.checker:
                 cohort.checker.phases.init(strand, barrier, group)
             cohort.mbarriers[index] = barrier
+            note(strand, Change.INIT, barrier)
         cohort.epoch += 1
 
     d.emit(run)
@@ -97,6 +99,7 @@ def _invalidate(d: Decoder) -> None:
         if cohort.checker:
             for barrier, lanes, _ in _each(strand, locate):
                 cohort.checker.phases.invalidate(strand, barrier, lanes)
+                note(strand, Change.INVAL, barrier)
                 cohort.mbarriers.end(barrier, Mention(strand.op.site, "invalidates it"))
 
     d.emit(run)
@@ -259,6 +262,7 @@ class _Wait:
                     checker.phases.miss(strand, cohort.mbarriers.find(strand, index, lanes), lanes)
                 continue
             over[0, lanes] = True
+            note(strand, Change.SEEN, cohort.mbarriers[index])
             if checker and heeded:
                 barrier = cohort.mbarriers.find(strand, index, lanes)
                 if not self.by_parity and (barrier.phase - state) & _PHASE_MASK != 1:

@@ -15,6 +15,7 @@ from boxlift.emulator.machine.mbarriers import MBarriers
 from boxlift.emulator.machine.strand import Registers, Strand
 from boxlift.emulator.program import Block
 from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.trace.recording import Timeline
 from boxlift.hopper.limits import WARP_THREADS
 
 if TYPE_CHECKING:
@@ -51,6 +52,13 @@ class Cohort:
         self.timeouts = 0
         self.seen_version = -1
         self.loop_states: dict[tuple[Block, str, bytes], Registers] = {}
+        self.timeline: Timeline | None = None
+        self._begin_timeline()
+
+    def _begin_timeline(self) -> None:
+        if self.grid.timelines is not None:
+            self.timeline = self.timeline.copy() if self.timeline else Timeline()
+            self.grid.timelines.append((self.clusters, self.timeline))
 
     def name(self, lanes: Array | int, row: int = 0) -> str:
         return self.geometry.name(int(self.clusters[row]), lanes)
@@ -76,4 +84,5 @@ class Cohort:
         part.checker = self.checker and self.checker.part(rows)
         part.epoch += 1
         part.loop_states = {}
+        part._begin_timeline()
         return part

@@ -5,6 +5,7 @@ padded to whole warps.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -69,6 +70,15 @@ class Geometry:
     def name_cta(self, cluster: int, rank: int) -> str:
         return (
             f"CTA {tuple(int(self.cta_index(np.array(cluster), np.array(rank), axis)) for axis in range(3))}"
+        )
+
+    def first_cta_named(self, report: str) -> tuple[int, int]:
+        """The inverse of `name_cta`, as a cluster and a rank. If the report names none, the grid's first."""
+        found = re.search(r"CTA \((\d{1,10}), (\d{1,5}), (\d{1,5})\)", report)
+        outer, inner = np.divmod([int(each) for each in found.groups()] if found else [0, 0, 0], self.cluster)
+        return (
+            int(np.ravel_multi_index(tuple(outer), self.cluster_grid, "clip", "F")),
+            int(np.ravel_multi_index(tuple(inner), self.cluster, "clip", "F")),
         )
 
     def name(self, cluster: int, lanes: Array | int) -> str:

@@ -13,6 +13,7 @@ from boxlift.emulator.machine.global_memory import GlobalMemory
 from boxlift.emulator.program import Kernel
 from boxlift.emulator.ptx.syntax import Variable
 from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.trace.recording import Timeline
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
 
 _BUFFER_ALIGNMENT_BYTES = 1024
@@ -61,6 +62,8 @@ class Grid:
         self.log = GlobalLog(geometry, self.memory) if check else None
         self.version = 0
         """Advances whenever something happens that a spinning thread could be waiting for."""
+        self.timelines: list[tuple[Array, Timeline]] | None = None
+        """When tracing: the clusters of each cohort so far, and its timeline."""
         self._patterns: dict[tuple[Any, ...], Any] = {}
 
     def _fill(self, buffer: Array, variable: Variable, value: bytes) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from boxlift.emulator.ptx.types import Array
 from boxlift.emulator.report import Mention, Site
+from boxlift.emulator.trace.recording import Change, note
 from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.limits import MAX_MBARRIER_COUNT
 
@@ -26,6 +27,9 @@ class MBarrier:
     expected_bytes: int = 0
     arrived_bytes: int = 0
 
+    def copy(self) -> MBarrier:
+        return copy.copy(self)
+
     def misuse(self, strand: Strand, lanes: Array, problem: str, fix: str, *others: Mention) -> KernelFault:
         problem = f"the mbarrier at {strand.cohort.name_shared(self.index)} {problem}"
         return strand.fault(FaultKind.BARRIER_MISUSE, problem, fix, *others, by=strand.cohort.name(lanes))
@@ -36,10 +40,12 @@ class MBarrier:
 
     def expect(self, strand: Strand, lanes: Array, size: int) -> None:
         self.expected_bytes += size
+        note(strand, Change.COUNT, self)
         self._limit_bytes(strand, lanes)
 
     def deliver(self, strand: Strand, lanes: Array, size: int) -> None:
         self.arrived_bytes += size
+        note(strand, Change.BYTES, self, size)
         self._limit_bytes(strand, lanes)
         self.test(strand, lanes)
 
@@ -56,6 +62,7 @@ class MBarrier:
             )
             raise self.misuse(strand, lanes, problem, fix, self.origin)
         self.pending -= count
+        note(strand, Change.COUNT, self)
         if strand.cohort.checker and not self.pending and self.arrived_bytes > self.expected_bytes:
             problem = (
                 f"expects {self.expected_bytes} bytes at its last arrival, but copies of "
@@ -75,6 +82,7 @@ class MBarrier:
             return
         if cohort.checker:
             cohort.checker.phases.complete(strand, self, lanes)
+        note(strand, Change.END, self)
         self.phase += 1
         self.pending, self.expected_bytes, self.arrived_bytes = self.expected, 0, surplus
         cohort.epoch += 1
@@ -107,7 +115,7 @@ class MBarriers(dict[int, MBarrier]):
 
     def copy(self) -> MBarriers:
         other = MBarriers()
-        other.update({index: copy.copy(barrier) for index, barrier in self.items()})
+        other.update({index: barrier.copy() for index, barrier in self.items()})
         other._ends = self._ends.copy()
         return other
 

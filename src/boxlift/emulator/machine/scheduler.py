@@ -14,6 +14,7 @@ from boxlift.emulator.machine.lanes import Lanes
 from boxlift.emulator.machine.strand import Registers, Strand
 from boxlift.emulator.program import Block, Flow, Gate, Jump
 from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.trace.recording import SHOWN
 from boxlift.errors import FaultKind, KernelFault
 
 MAX_TIMEOUTS = 1000
@@ -69,7 +70,7 @@ def _run_block(strand: Strand) -> None:
         strand.op = ops[0]
         if ops[0].gate and not _pass(strand, ops[0].gate):
             return
-        strand.entered = True
+        strand.entered, strand.blocked_at = True, -1
     _run_ops(strand)
     cohort.steps += len(ops)
     lanes = strand.lanes
@@ -116,6 +117,9 @@ def _pass(strand: Strand, gate: Gate) -> bool:
         return True
     going = None if passing is False else strand.lanes.where(passing)
     if going is None:
+        timeline = strand.cohort.timeline
+        if timeline and strand.blocked_at < 0 and SHOWN.match(strand.op.site.instruction.opcode):
+            timeline.step(strand, held=True)
         strand.blocked_at = strand.cohort.epoch
         return False
     if not isinstance(passing, bool) and (held := strand.lanes.where(passing, False)):
