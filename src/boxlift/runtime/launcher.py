@@ -84,6 +84,10 @@ class Launcher:
         if recording.open_logs:
             recording.note_launch(self._describe(geometry, memory, counters))
 
+    def preview(self) -> Launch | None:
+        """What a call on a GPU would record, without the call. None if the grid is empty."""
+        return None if self._geometry is None else self._describe(self._geometry, None, None)
+
     def _require_arrays(self, values: Sequence[Any]) -> None:
         for source in self._sources:
             if not is_array(values[source]):
