@@ -11,7 +11,7 @@ from boxlift.runtime import CudaDriver
 @on_stand_in
 def test_kernel_launches_on_the_given_stream(cuda, monkeypatch):
     stream = cuda.create_stream(0)
-    monkeypatch.setattr("boxlift.pytorch.region.driver_for", lambda *_: CudaDriver(0, lambda: stream))
+    monkeypatch.setattr("boxlift.pytorch.devices.driver_for", lambda *_: CudaDriver(0, lambda: stream))
     # A forked child has none of its parent's OpenMP threads.
     torch.set_num_threads(1)
 

@@ -82,6 +82,8 @@ def test_samples(info, dtype):
     backward &= bool(re.match(r"nn\.|native_|.*softmax|sigmoid|tanh|logit", info.name))
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=backward))
     if not EVERYTHING:
+        # Composite ops on empty tensors stay in PyTorch, so those samples alone would test no kernel.
+        samples = [sample for sample in samples if not is_tensor(sample.input) or sample.input.numel()]
         samples = random.Random(0).sample(samples, min(len(samples), 2))
     if info.name != "native_group_norm":  # eager demands a contiguous input
         samples += [sample.noncontiguous() for sample in samples]

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support.against_eager import check, compile_with_boxlift
+from support.against_eager import check, compile_with_boxlift, run_against_eager
 from support.against_eager import random_tensor as rand
 from torch import nn
 
 import boxlift
-from boxlift.pytorch import region
+from boxlift.pytorch import partition, region
 
 STAY_WHOLE = ("mm", "convolution", "attention", "nll_loss", "embedding", "native_dropout.", "max_pool")
 
@@ -154,20 +154,41 @@ def test_intermediates_are_freed_after_their_last_use():
     assert len(watched) == 4
 
 
-def test_internal_failure_costs_only_its_own_kernel(monkeypatch):
-    real = region.launcher_for
+@pytest.mark.parametrize("stage", ["launcher_for", "rule_for"])
+def test_internal_failure_costs_only_its_own_kernel(stage, monkeypatch):
+    def is_reduction(subject):
+        return "sum" in subject.name if stage == "rule_for" else subject.kernel.name == "reduction"
 
-    def failing_on_reductions(plan, slots):
-        return 1 / 0 if plan.kernel.name == "reduction" else real(plan, slots)
+    owner = partition if stage == "rule_for" else region
+    real = getattr(owner, stage)
+    monkeypatch.setattr(
+        owner, stage, lambda first, *rest: 1 / 0 if is_reduction(first) else real(first, *rest)
+    )
 
-    monkeypatch.setattr(region, "launcher_for", failing_on_reductions)
+    def function(x, y):
+        scaled = x.t() * 2
+        y.add_(scaled[1:].sum(0))
+        return scaled - 1, x + 3
 
-    def function(x):
-        return x.sum(1).flip(0) * 2
-
+    inputs = rand(8, 8, dtype=torch.int32), rand(8, dtype=torch.int64)
     with pytest.warns(RuntimeWarning, match="could not compile.*ZeroDivisionError.*aten.sum") as caught:
-        log = check(function, rand(8, 8), fallbacks=["aten.sum.dim_IntList", "aten.flip.default"])
-    assert (len(caught), len(log.launches)) == (1, 1)
+        log = check(function, *inputs, fallbacks=["aten.sum.dim_IntList"])
+    assert len(caught) == 1
+    assert {launch.name for launch in log.launches} == {"pointwise"}
+
+
+def test_everything_failing_still_gives_the_result(monkeypatch):
+    monkeypatch.setattr(region, "launcher_for", lambda *_: 1 / 0)
+
+    def function(x, y):
+        return x.mul_(y.t())[1:].softmax(1), y + 1
+
+    compiled = compile_with_boxlift(function, dynamic=True)
+    with pytest.warns(RuntimeWarning, match="could not compile") as caught:
+        for size in 4, 6:
+            log = run_against_eager(compiled, function, [rand(size, 8), rand(8, size)], "cpu", exact=False)
+    assert not log.launches
+    assert len(caught) == 1
 
 
 def test_threads_share_a_compiled_function(device):

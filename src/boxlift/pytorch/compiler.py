@@ -9,6 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from boxlift.errors import InputError
 from boxlift.pytorch.decompositions import decompositions
+from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.options import parse_options
 from boxlift.pytorch.partition import partition
 
@@ -23,7 +24,13 @@ def backend(
     """What `torch.compile(backend="boxlift")` calls."""
     if mode is not None:
         raise InputError(f"boxlift has no mode {mode!r}: leave `mode` out, and use `options`")
-    parsed = parse_options(options or {})
+    return compile_graphs(graph, example_inputs, Execution(parse_options(options or {})))
+
+
+def compile_graphs(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], execution: Execution
+) -> Callable[..., Any]:
+    """Compiles the forward graph now, and the backward one when it is first needed."""
     # Dynamo calls the user's variable `x` "L_x_".
     names = [
         str(node.target).removeprefix("L_").strip("_") for node in graph.graph.find_nodes(op="placeholder")
@@ -35,7 +42,7 @@ def backend(
             for node in aten_graph.graph.find_nodes(op="placeholder")
             if type(node.meta.get("desc")).__name__ == "PlainAOTInput"
         }
-        module = partition(aten_graph, parsed, user_names, inference=inference)
+        module = partition(aten_graph, execution, user_names, inference=inference)
 
         def run(arguments: list[Any]) -> Any:
             return module.forward(arguments)
@@ -46,7 +53,7 @@ def backend(
     compile_with_autograd = aot_autograd(
         fw_compiler=compile_graph,
         inference_compiler=partial(compile_graph, inference=True),
-        decompositions=decompositions(parsed),
+        decompositions=decompositions(execution.options),
         keep_inference_input_mutations=True,
     )
     return compile_with_autograd(graph, example_inputs)

@@ -13,25 +13,24 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from boxlift.errors import UnsupportedError
 from boxlift.pytorch import devices
+from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.nodes import aten, fake, fake_tensors, final_users, moves_data, op_name, root, viewed
-from boxlift.pytorch.options import Options
-from boxlift.pytorch.region import Region
+from boxlift.pytorch.region import Region, report_failure
 from boxlift.pytorch.rules import PRIMITIVES, ElementwiseRule, Rule, element_of, rule_for
 from boxlift.pytorch.tracing import RegionGraph
-from boxlift.runtime import note_fallback
 
 _KEEP_THEIR_INPUTS_GAPS = frozenset(["copy", "select_scatter", "slice_scatter"])
 
 
 def partition(
-    module: fx.GraphModule, options: Options, names: Mapping[fx.Node, str], *, inference: bool
+    module: fx.GraphModule, execution: Execution, names: Mapping[fx.Node, str], *, inference: bool
 ) -> fx.GraphModule:
     """`names` holds what the user calls some of the placeholders.
 
     The result takes one list of arguments and empties it, so that each is freed after its last use.
     """
     written = _update_early(module.graph) if inference else {}
-    partitioner = _Partitioner(module.graph, options, names, written)
+    partitioner = _Partitioner(module.graph, execution, names, written)
     for node in module.graph.nodes:
         partitioner.visit(node)
     return fx.GraphModule(module, partitioner.graph)
@@ -47,13 +46,13 @@ class _Partitioner:
     def __init__(
         self,
         graph: fx.Graph,
-        options: Options,
+        execution: Execution,
         names: Mapping[fx.Node, str],
         written: Mapping[fx.Node, fx.Node],
     ) -> None:
         self._written = written
         self.graph = fx.Graph()
-        self._options = options
+        self._execution = execution
         self._names = names
         self._leaves_cpu = any(not t.is_cpu for node in graph.nodes for t in fake_tensors(node))
         self._emitted: dict[fx.Node, fx.Node] = {}
@@ -86,6 +85,9 @@ class _Partitioner:
         except UnsupportedError as error:
             self._leave_to_pytorch(node, reason=str(error))
             return
+        except Exception as error:
+            self._leave_to_pytorch(node, reason=report_failure(error, [str(node.target)], warn=True))
+            return
         reads_an_update = any(self._is_pending_update(root(source)) for source in node.all_input_nodes)
         if fake(node).device != self._pending_device or reads_an_update:
             self._flush()
@@ -106,7 +108,7 @@ class _Partitioner:
 
     def _rule(self, node: fx.Node) -> Rule | None:
         for device in dict.fromkeys(tensor.device for tensor in fake_tensors(node)):
-            if reason := devices.refusal(device, self._options, graph_leaves_cpu=self._leaves_cpu):
+            if reason := devices.refusal(device, self._execution.options, graph_leaves_cpu=self._leaves_cpu):
                 raise UnsupportedError(reason)
         rule = None if node.target is aten.copy_.default else rule_for(node)
         if rule is None:
@@ -126,7 +128,7 @@ class _Partitioner:
         if ordered or any(root(source) in self._pending for source in node.all_input_nodes):
             self._flush()
         if reason is not None:
-            self.graph.call_function(note_fallback, (str(node.target), reason))
+            self.graph.call_function(self._execution.note_fallback, (str(node.target), reason))
         self._copy(node)
 
     def _copy(self, node: fx.Node) -> fx.Node:
@@ -144,7 +146,7 @@ class _Partitioner:
         computed = (node for node, rule in pending.items() if rule is not None and node not in in_place)
         results = [node for node in computed if _escapes(node, pending)]
         traced = RegionGraph(pending, results, self._pending_device, self._names)
-        region = Region(traced, self._options)
+        region = Region(traced, self._execution)
         call = self.graph.call_function(region.run, tuple(map(self._copy, traced.inputs)), name="fused")
         for position, node in enumerate(results):
             self._emitted[node] = self.graph.call_function(operator.getitem, (call, position), name=node.name)

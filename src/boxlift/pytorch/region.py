@@ -1,7 +1,7 @@
 """Runs a fused region: plans once for each layout of its arguments, then allocates and launches."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,11 +14,10 @@ from boxlift.kernels.launchers import launcher_for
 from boxlift.plan.buffers import Buffer, Derived, Temporary
 from boxlift.plan.fusion import fuse
 from boxlift.plan.launches import fits, plan_stage
-from boxlift.pytorch.devices import driver_for
 from boxlift.pytorch.dtypes import torch_dtype
-from boxlift.pytorch.options import Options
+from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.tracing import RegionGraph
-from boxlift.runtime import Launcher, note_fallback
+from boxlift.runtime import Launcher
 
 MAX_SCHEDULES = 512
 
@@ -48,13 +47,14 @@ class _Schedule:
 
 
 class Region:
-    def __init__(self, graph: RegionGraph, options: Options) -> None:
+    def __init__(self, graph: RegionGraph, execution: Execution, *, warns: bool = True) -> None:
         self._graph = graph
-        self._options = options
-        self._driver = driver_for(graph.device, options)
+        self._execution = execution
+        self._options = execution.options
+        self._launch = execution.launch_on(graph.device)
         self._schedules: dict[Hashable, _Schedule | str] = {}
         """A string is the reason why there is none."""
-        self._has_warned = False
+        self._warns = warns
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         signature = self._signature(arguments)
@@ -64,18 +64,16 @@ class Region:
                 self._schedules.clear()
             schedule = self._schedules[signature] = self._try_to_plan(arguments)
         if isinstance(schedule, str):
-            for op in self._graph.ops:
-                note_fallback(op, schedule)
-            return list(self._in_pytorch(*arguments))
+            return self._run_around_failure(arguments, schedule)
         slots: list[Any] = [*arguments, *[None] * schedule.new_slot_count]
         for position in self._graph.host_scalars:
-            slots[position] = slots[position].item()
+            slots[position] = self._execution.number(slots[position])
         device = self._graph.device
         for step in schedule.steps:
             for new in step.allocations:
                 slots[new.slot] = torch.empty_strided(new.shape, new.strides, dtype=new.dtype, device=device)
             if step.launcher is not None:
-                step.launcher(self._driver, slots)
+                self._launch(step.launcher, slots)
             for slot in step.releases:
                 slots[slot] = None
         return slots[len(arguments) : len(arguments) + schedule.output_count]
@@ -83,34 +81,44 @@ class Region:
     def _signature(self, arguments: Sequence[Any]) -> Hashable:
         """All that a plan depends on. Dynamo guards neither addresses nor overlap, nor what an op returns."""
         tensors = [arguments[position] for position in self._graph.tensors]
+        address = self._execution.address
         return (
-            *[(tensor.shape, tensor.stride(), tensor.data_ptr() % MAX_ACCESS_BYTES) for tensor in tensors],
+            *[(tensor.shape, tensor.stride(), address(tensor) % MAX_ACCESS_BYTES) for tensor in tensors],
             *[arguments[position] for position in self._graph.sizes],
-            _overlaps(tensors) if self._graph.mutates else None,
+            _overlaps(tensors, address) if self._graph.mutates else None,
         )
+
+    def _run_around_failure(self, arguments: Sequence[Any], reason: str) -> list[torch.Tensor]:
+        """Halves the region until PyTorch is left with just the ops that fail even on their own."""
+        if len(ops := self._graph.ops) == 1:
+            self._execution.note_fallback(ops[0], reason)
+            return list(self._in_pytorch(*arguments))
+        values = dict(zip(self._graph.inputs, arguments, strict=True))
+        for half in self._halves:
+            results = half.run(*(values[node] for node in half._graph.inputs))
+            values.update(zip(half._graph.outputs, results, strict=True))
+        return [values[node] for node in self._graph.outputs]
+
+    @cached_property
+    def _halves(self) -> list["Region"]:
+        return [Region(half, self._execution, warns=False) for half in self._graph.halves()]
 
     @cached_property
     def _in_pytorch(self) -> torch.fx.GraphModule:
         return self._graph.in_pytorch()
 
     def _try_to_plan(self, arguments: Sequence[Any]) -> _Schedule | str:
-        """A bug in boxlift costs these ops their kernel, and does not cost the user the run."""
+        """A bug in boxlift costs a kernel, and does not cost the user the run."""
         try:
             return self._plan(arguments)
         except Exception as error:
             if type(error) is InputError:
                 raise
-            reason = f"boxlift could not compile a kernel ({type(error).__name__}: {error})"
-            if not self._has_warned:
-                self._has_warned = True
-                ops = ", ".join(dict.fromkeys(self._graph.ops))
-                warnings.warn(
-                    f"{reason}. PyTorch runs these ops instead: {ops}", RuntimeWarning, stacklevel=1
-                )
-            return reason
+            warn, self._warns = self._warns, False
+            return report_failure(error, self._graph.ops, warn=warn)
 
     def _plan(self, arguments: Sequence[Any]) -> _Schedule:
-        traced = self._graph.trace(arguments)
+        traced = self._graph.trace(arguments, self._execution.address)
         stages = fuse(traced.outputs, traced.updates, partial(fits, options=self._options))
         launches = [launch for stage in stages for launch in plan_stage(stage, self._options)]
         slots = dict(traced.inputs)
@@ -140,15 +148,31 @@ class Region:
         return _Schedule(tuple(steps), len(traced.outputs), len(slots) - len(traced.inputs))
 
 
-def _overlaps(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, int, int], ...]:
+def report_failure(error: Exception, ops: Sequence[str], *, warn: bool) -> str:
+    """The reason to give for the fallbacks that a bug causes."""
+    reason = f"boxlift could not compile a kernel ({type(error).__name__}: {error})"
+    if warn:
+        listed = ", ".join(dict.fromkeys(ops))
+        warnings.warn(
+            f"{reason}. PyTorch runs those of these ops that cause it: {listed}", RuntimeWarning, stacklevel=1
+        )
+    return reason
+
+
+def _overlaps(
+    tensors: Sequence[torch.Tensor], address: Callable[[torch.Tensor], int]
+) -> tuple[tuple[int, int, int], ...]:
     """For each tensor whose storage meets an earlier one's: both positions, and the bytes between them."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    spans = sorted((storage.data_ptr(), storage.nbytes(), i) for i, storage in enumerate(storages))
+    addresses = list(map(address, tensors))
+    spans = sorted(
+        (addresses[i] - int(t.storage_offset()) * t.element_size(), t.untyped_storage().nbytes(), i)
+        for i, t in enumerate(tensors)
+    )
     found = []
     first, end = 0, 0
     for start, size, i in spans:
         if start < end:
-            found.append((first, i, tensors[i].data_ptr() - tensors[first].data_ptr()))
+            found.append((first, i, addresses[i] - addresses[first]))
         else:
             first = i
         end = max(end, start + size)

@@ -1,6 +1,6 @@
 """Reads a region's nodes as buffers and views, for the real sizes, strides and addresses of one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import fx
 from boxlift.plan.buffers import Buffer, Derived, Input, Scalar, View
 from boxlift.plan.fusion import Update
 from boxlift.pytorch.dtypes import dtype_element
-from boxlift.pytorch.nodes import fake, fake_tensors, marked, viewed
+from boxlift.pytorch.nodes import fake, fake_tensors, marked, root, viewed
 from boxlift.pytorch.rules import Bindings, ElementwiseRule, Rule, converted, element_of
 
 
@@ -34,7 +34,7 @@ class RegionGraph:
     ) -> None:
         self.device = device
         self._rules = rules
-        self._outputs = outputs
+        self.outputs = outputs
         self._names = names
         self._nodes: dict[fx.Node, None] = {}
         self._inputs: dict[fx.Node, int] = {}
@@ -74,16 +74,27 @@ class RegionGraph:
     def ops(self) -> list[str]:
         return [str(node.target) for node in self._rules]
 
+    def halves(self) -> list["RegionGraph"]:
+        """Two regions that do the work of this one, one after the other."""
+        rules = list(self._rules.items())
+        parts = dict(rules[: len(rules) // 2]), dict(rules[len(rules) // 2 :])
+        crossing = {root(source) for node in parts[1] for source in node.all_input_nodes} - parts[1].keys()
+        stored = crossing.union(self.outputs)
+        return [
+            RegionGraph(part, [node for node in part if node in stored], self.device, self._names)
+            for part in parts
+        ]
+
     def in_pytorch(self) -> fx.GraphModule:
         """The same region, left to PyTorch."""
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in self.inputs}
         for node in self._nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output([copies[node] for node in self._outputs])
+        graph.output([copies[node] for node in self.outputs])
         return fx.GraphModule({}, graph)
 
-    def trace(self, arguments: Sequence[Any]) -> Traced:
+    def trace(self, arguments: Sequence[Any], address: Callable[[torch.Tensor], int]) -> Traced:
         traced = Traced({}, [], [])
         operands: dict[fx.Node, View | Scalar] = {}
         numbers: dict[fx.Node, Any] = {}
@@ -99,7 +110,7 @@ class RegionGraph:
 
         for position, (node, value) in enumerate(zip(self.inputs, arguments, strict=True)):
             if position in self.tensors:
-                source = Input(self._names.get(node, node.name), value.data_ptr())
+                source = Input(self._names.get(node, node.name), address(value))
                 traced.inputs[source] = position
                 define(node, source, _meta(value.shape, value.stride(), value.dtype))
             else:
@@ -115,7 +126,7 @@ class RegionGraph:
                 buffer = rule.build(bindings)
                 buffer = replace(buffer, shape=marked(buffer.shape, fake(node)))
                 define(node, buffer, _meta(buffer.shape, buffer.strides, fake(node).dtype))
-                if node in self._outputs:
+                if node in self.outputs:
                     traced.outputs.append(buffer)
             else:
                 destination, value = bindings.resolve(node.args[:2])

@@ -1,0 +1,29 @@
+"""What becomes of a compiled graph's kernels and fallbacks. Explaining a function replaces all of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from boxlift import runtime
+from boxlift.pytorch import devices
+from boxlift.pytorch.options import Options
+
+Launch = Callable[[runtime.Launcher, list[Any]], None]
+
+
+class Execution:
+    """Launches kernels, and tells the open recordings."""
+
+    address: Callable[[torch.Tensor], int] = staticmethod(torch.Tensor.data_ptr)
+    number: Callable[[torch.Tensor], Any] = staticmethod(torch.Tensor.item)
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def launch_on(self, device: torch.device) -> Launch:
+        driver = devices.driver_for(device, self.options)
+        return lambda launcher, values: launcher(driver, values)
+
+    def note_fallback(self, op: str, reason: str) -> None:
+        runtime.note_fallback(op, reason)

@@ -1,0 +1,87 @@
+"""The log that a call would record, found by making the call on fake tensors."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.pytorch.compiler import compile_graphs
+from boxlift.pytorch.execution import Execution, Launch
+from boxlift.pytorch.nodes import aten
+from boxlift.pytorch.options import Options, parse_options
+from boxlift.pytorch.stand_ins import StandIns
+from boxlift.runtime import Fallback, Launcher, Log
+
+
+class _DryRun(Execution):
+    """Writes to a log of its own, so that no recording hears of it."""
+
+    def __init__(self, options: Options, stand_ins: StandIns) -> None:
+        super().__init__(options)
+        self.log = Log()
+        self.address = stand_ins.address
+        self.number = lambda _: 0
+
+    def launch_on(self, device: torch.device) -> Launch:
+        def note(launcher: Launcher, _: list[Any]) -> None:
+            if launch := launcher.preview():
+                self.log.launches.append(launch)
+
+        return note
+
+    def note_fallback(self, op: str, reason: str) -> None:
+        self.log.fallbacks.append(Fallback(op, reason))
+
+
+def explain(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Mapping[str, Any]
+) -> Log:
+    if not callable(function):
+        raise InputError(f"explain needs a function or a module first, got {type(function).__name__}")
+    parsed, stand_ins = parse_options(options), StandIns()
+    function, args, kwargs = stand_ins.of((function, args, kwargs))
+    dry_run = _DryRun(replace(parsed, emulate=parsed.emulate or stand_ins.found_meta), stand_ins)
+
+    def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        with _attention_stays_whole() if stand_ins.found_meta else nullcontext():
+            return compile_graphs(graph, example_inputs, dry_run)
+
+    # Static and isolated, these graphs neither make the user's own dynamic nor count against their limit.
+    compiled = torch.compile(function, backend=backend, dynamic=False, isolate_recompiles=True)  # type: ignore[call-overload]
+    with (
+        torch._dynamo.config.patch(accumulated_recompile_limit=sys.maxsize),
+        torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext(),
+        stand_ins.mode,
+    ):
+        try:
+            compiled(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise UnsupportedError(
+                f"explain computes no values, but the function needs them for {error.func}: "
+                "explain the parts before and after it, or run it under boxlift.record()"
+            ) from error
+    return dry_run.log
+
+
+@contextmanager
+def _attention_stays_whole() -> Iterator[None]:
+    """A GPU has a fused attention with dropout. The CPU, whose rules stand in, has one only without."""
+    attention, key = aten.scaled_dot_product_attention.default, torch._C.DispatchKey.AutogradCPU
+
+    def without_dropout(*args: Any, **kwargs: Any) -> Any:
+        # Dropout is the fifth argument, and a call that leaves it out has none.
+        return attention.decompose(*args[:4], *[0.0][: len(args[4:])], *args[5:], **kwargs)
+
+    # Only tracing consults this table, and Dynamo traces one frame at a time.
+    attention.py_impl(key)(without_dropout)
+    try:
+        yield
+    finally:
+        del attention.py_kernels[key]
+        attention._dispatch_cache.clear()
