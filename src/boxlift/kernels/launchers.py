@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from boxlift.kernels.programs import program_for
 from boxlift.kernels.signature import supply
 from boxlift.plan.buffers import Buffer
-from boxlift.plan.launches import LaunchPlan
+from boxlift.plan.launches import BoundPlan, LaunchPlan
 from boxlift.plan.sections import PlannedNest, Route
 from boxlift.runtime import Access, Launcher
 
@@ -14,7 +14,7 @@ def launcher_for(plan: LaunchPlan, slots: Mapping[Buffer, int]) -> Launcher:
     """`slots` gives each buffer's position among the values that the launcher will be called with."""
     arguments = [argument for planned in plan.nests for argument in supply(planned, slots)]
     accesses = [access for planned in plan.nests for access in _accesses(planned)]
-    return Launcher(program_for(plan.kernel), arguments, accesses)
+    return Launcher(program_for(plan.kernel), arguments, accesses, BoundPlan(plan, slots))
 
 
 def _accesses(planned: PlannedNest) -> Iterator[Access]:

@@ -5,11 +5,11 @@ plan. The rest of a `LaunchPlan` becomes that kernel's arguments.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from boxlift.hopper import limits
-from boxlift.plan.buffers import Temporary, View, packed
+from boxlift.plan.buffers import Buffer, Temporary, View, packed
 from boxlift.plan.methods import PlanOptions
 from boxlift.plan.nest import Nest, NestBuilder
 from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, plan_section
@@ -47,6 +47,13 @@ class LaunchPlan:
     @property
     def kernel(self) -> KernelPlan:
         return KernelPlan(tuple(planned.section for planned in self.nests))
+
+
+@dataclass(frozen=True)
+class BoundPlan:
+    plan: LaunchPlan
+    slots: Mapping[Buffer, int]
+    """Each buffer's position among the values that the launch is called with."""
 
 
 def fits(nest: Nest, options: PlanOptions) -> bool:

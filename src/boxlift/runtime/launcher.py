@@ -16,7 +16,7 @@ from boxlift.runtime.driver import Driver, Encode
 from boxlift.runtime.evaluation import Constant, Evaluator, LateScalar, Map, Pointer, Value, size_bytes
 from boxlift.runtime.geometry import Geometry
 from boxlift.runtime.host_memory import HostMemory
-from boxlift.runtime.log import Access, Launch
+from boxlift.runtime.log import Access, GivenArray, Launch
 from boxlift.runtime.parameters import allocate_slots, scalar_bytes
 from boxlift.runtime.program import Program
 
@@ -24,16 +24,21 @@ from boxlift.runtime.program import Program
 class Launcher:
     """A program whose arguments are all settled, but for addresses and `Late` scalars.
 
-    `arguments` has one entry for each argument of the host function. `accesses` goes into recordings.
-    A launcher serves any number of threads and drivers, and keeps no array alive.
+    `arguments` has one entry for each argument of the host function. `accesses` and `plan` go into
+    recordings. A launcher serves any number of threads and drivers, and keeps no array alive.
     """
 
     def __init__(
-        self, program: Program, arguments: Sequence[HostArgument], accesses: Sequence[Access] = ()
+        self,
+        program: Program,
+        arguments: Sequence[HostArgument],
+        accesses: Sequence[Access] = (),
+        plan: object = None,
     ) -> None:
         evaluator = Evaluator(arguments)
         self._program = program
         self._accesses = tuple(accesses)
+        self._plan = plan
         self._geometry = evaluator.geometry(program.recipe)
         parameters = program.recipe.parameters if self._geometry else ()
         self._parameters = [evaluator.parameter(parameter) for parameter in parameters]
@@ -82,7 +87,7 @@ class Launcher:
         idle.append(frame)
 
         if recording.open_logs:
-            recording.note_launch(self._describe(geometry, memory, counters))
+            recording.note_launch(self._describe(geometry, memory, counters, values))
 
     def preview(self) -> Launch | None:
         """What a call on a GPU would record, without the call. None if the grid is empty."""
@@ -96,7 +101,14 @@ class Launcher:
                     f"got {type(values[source]).__name__}"
                 ) from None
 
-    def _describe(self, geometry: Geometry, memory: HostMemory | None, counters: Counters | None) -> Launch:
+    def _describe(
+        self,
+        geometry: Geometry,
+        memory: HostMemory | None,
+        counters: Counters | None,
+        values: Sequence[Any] = (),
+    ) -> Launch:
+        sources = self._sources + self._late_sources if values and self._plan else []
         return Launch(
             name=self._program.name,
             ptx=self._program.ptx,
@@ -108,7 +120,16 @@ class Launcher:
             counters=counters,
             args=None if memory is None else tuple(map(memory.argument, self._parameters)),
             _print_mlir=self._program.mlir,
+            _plan=self._plan,
+            _given={source: _summary(values[source]) for source in sources},
         )
+
+
+def _summary(value: Any) -> object:
+    """What a recording keeps of a torch tensor is its layout."""
+    if not hasattr(value, "stride"):
+        return value if isinstance(value, int | float) else None
+    return GivenArray(str(value.dtype).removeprefix("torch."), tuple(value.shape), value.stride())
 
 
 class _Frame:

@@ -1,6 +1,6 @@
 """What a recording holds, and how it prints."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,6 +40,15 @@ class Fallback:
     reason: str
 
 
+@dataclass(frozen=True)
+class GivenArray:
+    """The layout of an array that a launch was called with. Strides count elements."""
+
+    dtype_name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """One launch of one kernel."""
@@ -57,6 +66,10 @@ class Launch:
     args: tuple[object, ...] | None = field(repr=False)
     """With these, `emulate` repeats the launch in the same memory. None on a GPU."""
     _print_mlir: Callable[[], str] = field(repr=False)
+    _plan: object = field(default=None, repr=False)
+    """What a generated kernel was made from. The runtime only carries it."""
+    _given: Mapping[int, object] = field(default_factory=dict, repr=False)
+    """By position, the values of the call: a number, or a `GivenArray`."""
 
     @cached_property
     def mlir(self) -> str:

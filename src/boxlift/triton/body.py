@@ -1,0 +1,92 @@
+"""The lines, parameters and index variables of one generated Triton function."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from boxlift.plan.buffers import Scalar, View
+from boxlift.triton.names import Names
+
+INDENT = "    "
+_TRITON_NOTICES_MULTIPLES_OF = 16
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where an access starts."""
+
+    view: View
+    through_tma: bool
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    value: Address | Scalar | int
+
+
+@dataclass(frozen=True)
+class Value:
+    """A scalar, or a block of the tile's rank whose extent is 1 on all but `axes`."""
+
+    text: str
+    axes: frozenset[int] = frozenset()
+
+
+class Body:
+    """Axis `n` of the tile has the variables `size<n>`, `start<n>`, `index<n>` and `mask<n>`."""
+
+    def __init__(self, shape: Sequence[int], tile: Sequence[int], taken: Iterable[str]) -> None:
+        self.tile = tile
+        self.lines: list[str] = []
+        self.parameters = [Parameter(f"size{axis}", size) for axis, size in enumerate(shape)]
+        words = "size", "start", "index", "mask"
+        self.names = Names([*taken, *(f"{word}{axis}" for word in words for axis in range(len(tile)))])
+        self._depth = 1
+        self._indexed: set[int] = set()
+        self._hinted: set[str] = set()
+
+    def emit(self, line: str) -> None:
+        self.lines.append(INDENT * self._depth + line)
+
+    def assign(self, wish: str, text: str, axes: Iterable[int] = ()) -> Value:
+        name = self.names.take(wish)
+        self.emit(f"{name} = {text}")
+        return Value(name, frozenset(axes))
+
+    def parameter(self, wish: str, value: Address | Scalar | int) -> str:
+        self.parameters.append(Parameter(self.names.take(wish), value))
+        return self.parameters[-1].name
+
+    @contextmanager
+    def loop(self, header: str) -> Iterator[None]:
+        self.emit(header)
+        outside = set(self._indexed)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._indexed = outside
+
+    def hint(self, name: str, value: int, width: int) -> None:
+        """Shows Triton that a parameter is a multiple of a vector's width, where it would not notice."""
+        unnoticed = value % _TRITON_NOTICES_MULTIPLES_OF and name not in self._hinted
+        if width > 1 and not value % width and unnoticed:
+            self._hinted.add(name)
+            self.emit(f"{name} = {name} // {width} * {width}  # a multiple already; now Triton uses vectors")
+
+    def index(self, axis: int) -> str:
+        if axis not in self._indexed:
+            self._indexed.add(axis)
+            self.emit(f"index{axis} = start{axis} + tl.arange(0, {self.tile[axis]}){self.spread([axis])}")
+            self.emit(f"mask{axis} = index{axis} < size{axis}")
+        return f"index{axis}"
+
+    def mask(self, axes: Sequence[int]) -> str:
+        for axis in axes:
+            self.index(axis)
+        return " & ".join(f"mask{axis}" for axis in sorted(axes))
+
+    def spread(self, axes: Sequence[int]) -> str:
+        """The subscript that takes a block along `axes` to the tile's rank."""
+        parts = [":" if axis in axes else "None" for axis in range(len(self.tile))]
+        return f"[{', '.join(parts)}]" if "None" in parts else ""

@@ -1,0 +1,25 @@
+"""`export`, which writes a recorded launch out as Triton source."""
+
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.runtime import Launch
+from boxlift.triton import session
+
+
+def export(launch: Launch) -> str:
+    """The source of a standalone module that does the work of a recorded pointwise or reduction launch.
+
+    It holds a Triton kernel with the launch's tiles, and `launch(...)`, which runs it on torch tensors of the
+    recorded layouts. Triton reads a kernel's source from its file, so save the text and import it.
+    """
+    # The planner is loaded only now, to keep `import boxlift` quick.
+    from boxlift.plan.launches import BoundPlan
+    from boxlift.triton.module_source import ModuleSource
+
+    if not isinstance(launch, Launch | session.Launch):
+        raise InputError(f"export takes one of a recording's `launches`, got {type(launch).__name__}")
+    if not isinstance(launch, Launch) or not isinstance(launch._plan, BoundPlan):
+        raise UnsupportedError(
+            f"cannot export the kernel {launch.name!r}: only the pointwise and reduction kernels of "
+            "the torch.compile backend have a plan that Triton source can be written from"
+        )
+    return ModuleSource(launch._plan, launch).text()

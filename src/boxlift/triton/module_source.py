@@ -1,0 +1,203 @@
+"""A recorded launch as a Python module: a Triton kernel with the same plan, and its launcher."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from boxlift.hopper import limits
+from boxlift.hopper.elements import Element
+from boxlift.plan.buffers import Buffer, Derived, Input, Scalar, Temporary
+from boxlift.plan.launches import BoundPlan
+from boxlift.runtime import Launch
+from boxlift.runtime.log import GivenArray
+from boxlift.triton import expressions
+from boxlift.triton.body import INDENT, Address, Parameter
+from boxlift.triton.expressions import FOLDS
+from boxlift.triton.names import Names
+from boxlift.triton.section_source import SectionSource
+
+_LINE_LENGTH = 110
+
+_HELPERS = {
+    "expect": '''\
+def expect(name, tensor, dtype, shape, strides):
+    """The sizes and strides that `launch` passes hold for one layout."""
+    steps = [(found, wanted) for size, found, wanted in zip(shape, tensor.stride(), strides) if size > 1]
+    if tensor.dtype != dtype or tensor.shape != shape or any(found != wanted for found, wanted in steps):
+        raise ValueError(
+            f"{name} must be {dtype} with shape {shape} and strides {strides}, "
+            f"got {tensor.dtype} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+        )''',
+    "address": '''\
+def address(tensor, offset, dtype):
+    """A pointer to `dtype`, `offset` elements past the tensor's first."""
+    return tensor.detach().as_strided([1], [1], tensor.storage_offset() + offset).view(dtype)''',
+    "aligned": f"""\
+def aligned(name, pointer):
+    if pointer.data_ptr() % {limits.TMA_UNIT_BYTES}:
+        raise ValueError(f"TMA needs {{name}} at an address that is a multiple of {limits.TMA_UNIT_BYTES}")
+    return pointer""",
+}
+
+
+class ModuleSource:
+    def __init__(self, bound: BoundPlan, launch: Launch) -> None:
+        self._plan, self._slots, self._given = bound.plan, bound.slots, launch._given
+        self._kernel = f"{launch.name}_kernel"
+        self._names = Names([*_HELPERS, self._kernel, "launch", "device"])
+        # Every launch of one region names a buffer alike, so that one's result can be passed to the next.
+        self._buffer_names = {buffer: self._names.take(buffer.name) for buffer in bound.slots}
+        self._sections = [SectionSource(planned, self._buffer_names) for planned in self._plan.nests]
+        self._scalar_names: dict[int, str] = {}
+        self._helpers = {"expect"}
+
+    def text(self) -> str:
+        folds = dict.fromkeys(op for section in self._sections for op in section.folds)
+        combined = {FOLDS[op]: expressions.operation(FOLDS[op], Element.F32, "ab") for op in folds}
+        kernels = [_jit(name, ["a", "b"], [f"{INDENT}return {text}"]) for name, text in combined.items()]
+        kernels += self._kernels()
+        launcher = self._launcher()
+        header = [
+            f'"""A {self._plan.kernel.name} kernel for sm_90, exported by boxlift. Call `launch`."""',
+            "",
+            "import torch",
+            "import triton",
+            "import triton.language as tl",
+        ]
+        if any("libdevice." in kernel for kernel in kernels):
+            header.append("from triton.language.extra import libdevice")
+        helpers = [text for name, text in _HELPERS.items() if name in self._helpers]
+        return "\n\n\n".join(["\n".join(header), *kernels, launcher, *helpers]) + "\n"
+
+    def _parameters(self, number: int) -> list[Parameter]:
+        """Those of one section, as the kernel names them."""
+        prefix = f"p{number}_" if len(self._sections) > 1 else ""
+        return [Parameter(prefix + each.name, each.value) for each in self._sections[number].body.parameters]
+
+    def _kernels(self) -> Iterator[str]:
+        start = f"{INDENT}block = tl.program_id(0)"
+        if len(self._sections) == 1:
+            yield _jit(self._kernel, _declared(self._parameters(0)), [start, *self._sections[0].body.lines])
+            return
+        declared: list[str] = []
+        lines, last = [start], len(self._sections) - 1
+        for number, section in enumerate(self._sections):
+            own = ["block", *(each.name for each in section.body.parameters)]
+            yield _jit(f"piece{number}", own, section.body.lines)
+            declared += _declared(self._parameters(number))
+            condition = "else" if number == last else f"{'elif' if number else 'if'} block < end{number}"
+            block = f"block - end{number - 1}" if number else "block"
+            passed = [block, *(each.name for each in self._parameters(number))]
+            lines += [f"{INDENT}{condition}:", _call(2, f"piece{number}", passed)]
+        yield _jit(self._kernel, [*declared, *(f"end{number}" for number in range(last))], lines)
+
+    def _launcher(self) -> str:
+        nests = [planned.nest for planned in self._plan.nests]
+        made = {view.buffer for nest in nests for view in nest.stores if not isinstance(view.buffer, Input)}
+        used = {view.buffer for nest in nests for view in nest.loads + nest.stores}
+        inputs, outputs = ([b for b in self._slots if b in group] for group in (used - made, made))
+        name = self._buffer_names
+
+        device = f"{name[inputs[0]]}.device" if inputs else "device"
+        lines = [line for buffer in inputs for line in self._check(buffer)]
+        for buffer in outputs:
+            dtype, shape, strides = _layout(self._allocated(buffer))
+            allocation = f"torch.empty_strided({shape}, {strides}, dtype={dtype}, device={device})"
+            lines += [
+                f"if {name[buffer]} is None:",
+                f"{INDENT}{name[buffer]} = {allocation}",
+                *self._check(buffer),
+            ]
+        ends = list(accumulate(section.blocks for section in self._sections))
+        parameters = [each for number in range(len(self._sections)) for each in self._parameters(number)]
+        passed = [f"{each.name}={self._argument(each.value)}" for each in parameters]
+        passed += [f"end{number}={end}" for number, end in enumerate(ends[:-1])]
+        passed += [f"num_warps={self._plan.kernel.threads // limits.WARP_THREADS}"]
+        if "aligned" in self._helpers:
+            lines += [
+                "# Each block builds its descriptors in memory that Triton asks the caller for.",
+                f"triton.set_allocator(lambda n, *_: torch.empty(n, dtype=torch.int8, device={device}))",
+            ]
+        lines += [
+            f"{self._kernel}[({ends[-1]},)](",
+            *(f"{INDENT}{each}," for each in passed),
+            f"{INDENT}enable_fp_fusion=False,  # round after every op, as eager PyTorch does",
+            f"{INDENT}enable_reflect_ftz=False,  # and keep subnormal numbers",
+            ")",
+        ]
+        if outputs:
+            lines.append(f"return {', '.join(name[buffer] for buffer in outputs)}")
+
+        options = [f"{name[buffer]}=None" for buffer in outputs]
+        options += [f"{word}{self._default(source)}" for source, word in self._scalar_names.items()]
+        options += ['device="cuda"'] * (not inputs)
+        signature = [*(name[buffer] for buffer in inputs), *["*"] * bool(options), *options]
+        return "\n".join([_call(0, "def launch", signature) + ":", *(INDENT + line for line in lines)])
+
+    def _allocated(self, buffer: Buffer) -> GivenArray:
+        assert isinstance(buffer, Derived | Temporary)
+        return GivenArray(buffer.element.dtype.name, buffer.shape, buffer.strides)
+
+    def _check(self, buffer: Buffer) -> Iterator[str]:
+        given = self._given.get(self._slots[buffer]) if isinstance(buffer, Input) else self._allocated(buffer)
+        if isinstance(given, GivenArray):
+            name = self._buffer_names[buffer]
+            yield f'expect("{name}", {name}, {", ".join(_layout(given))})'
+
+    def _default(self, source: int) -> str:
+        value = self._given.get(source)
+        return f"={expressions.number(value)}" if isinstance(value, int | float) else ""
+
+    def _argument(self, value: Address | Scalar | int) -> str:
+        if isinstance(value, int):
+            return str(int(value))
+        if isinstance(value, Scalar):
+            if value.source not in self._scalar_names:
+                self._scalar_names[value.source] = self._names.take(f"scalar{value.source}")
+            return f"{'float' if value.element.is_float else 'int'}({self._scalar_names[value.source]})"
+        view = value.view
+        name = text = self._buffer_names[view.buffer]
+        dtype = "uint8" if view.element is Element.BOOL else view.element.dtype.name
+        given = self._given.get(self._slots[view.buffer])
+        if view.offset or not isinstance(given, GivenArray) or given.dtype_name != dtype:
+            self._helpers.add("address")
+            text = f"address({name}, {int(view.offset)}, torch.{dtype})"
+        if value.through_tma:
+            self._helpers.add("aligned")
+            text = f'aligned("{name}", {text})'
+        return text
+
+
+def _layout(array: GivenArray) -> tuple[str, str, str]:
+    return f"torch.{array.dtype_name}", str(tuple(map(int, array.shape))), str(tuple(map(int, array.strides)))
+
+
+def _declared(parameters: Sequence[Parameter]) -> list[str]:
+    """Without a type, Triton would round a Python float to f32."""
+    return [
+        f"{each.name}: tl.{'float64' if each.value.element.is_float else 'int64'}"
+        if isinstance(each.value, Scalar)
+        else each.name
+        for each in parameters
+    ]
+
+
+def _jit(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    return "\n".join(["@triton.jit", _call(0, f"def {name}", parameters) + ":", *lines])
+
+
+def _call(depth: int, callee: str, arguments: Sequence[str]) -> str:
+    """On one line if that fits, and else filled into as few as possible."""
+    outer, inner = INDENT * depth, INDENT * (depth + 1)
+    if len(line := f"{outer}{callee}({', '.join(arguments)})") < _LINE_LENGTH:
+        return line
+    unbroken = ", ".join(each.replace(" ", "\0") for each in arguments) + ","
+    filled = textwrap.fill(
+        unbroken,
+        _LINE_LENGTH,
+        initial_indent=inner,
+        subsequent_indent=inner,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join([f"{outer}{callee}(", filled.replace("\0", " "), f"{outer})"])

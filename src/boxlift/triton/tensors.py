@@ -1,0 +1,116 @@
+"""Writes the loads and stores of a Triton function: by descriptor where the plan has TMA, else by pointer."""
+
+from abc import ABC, abstractmethod
+
+from boxlift.hopper.elements import Element
+from boxlift.plan.methods import Access
+from boxlift.plan.sections import Route, Transfer
+from boxlift.triton.body import INDENT, Address, Body, Value
+
+_OFFSET_LIMIT = 2**31
+
+
+class Tensor(ABC):
+    """One access. Booleans travel as bytes."""
+
+    def __init__(self, body: Body, transfer: Transfer, access: Access, name: str) -> None:
+        name = body.names.take(name)
+        self._body, self._transfer, self._access, self._name = body, transfer, access, name
+        self._axes = transfer.axes
+        self.pointer = body.parameter(f"{name}_ptr", Address(access.view, transfer.route is Route.TMA))
+        self._strides = [
+            "1" if axis == self._axes[-1] and stride == 1 else body.parameter(f"{name}_stride{axis}", stride)
+            for axis, stride in zip(self._axes, access.strides, strict=False)
+        ]
+
+    def load(self) -> Value:
+        is_boolean = self._transfer.element is Element.BOOL
+        self._body.emit(f"{self._name} = {self._read()}{' != 0' * is_boolean}")
+        return Value(self._name, frozenset(self._axes))
+
+    def store(self, value: Value) -> None:
+        is_boolean = self._transfer.element is Element.BOOL
+        self._write(Value(value.text + ".to(tl.uint8)" * is_boolean, value.axes))
+
+    @abstractmethod
+    def _read(self) -> str: ...
+
+    @abstractmethod
+    def _write(self, value: Value) -> None: ...
+
+
+class _Described(Tensor):
+    """The descriptor lists the axes in memory order, so a permuted block is transposed on its way."""
+
+    def __init__(self, body: Body, transfer: Transfer, access: Access, name: str) -> None:
+        super().__init__(body, transfer, access, name)
+        assert transfer.shared is not None
+        shape = ", ".join(f"size{axis}" for axis in self._axes) or "1"
+        block = [body.tile[axis] for axis in self._axes] or list(transfer.shared.box)
+        self._descriptor = body.names.take(f"{self._name}_desc")
+        body.emit(f"{self._descriptor} = tl.make_tensor_descriptor(")
+        body.emit(
+            f"{INDENT}{self.pointer}, [{shape}], [{', '.join(self._strides) or 1}], block_shape={block}"
+        )
+        body.emit(")")
+        self._corner = f"[{', '.join(f'start{axis}' for axis in self._axes) or 0}]"
+
+    def _read(self) -> str:
+        block = f"{self._descriptor}.load({self._corner})"
+        if not self._axes:
+            return f"tl.gather({block}, tl.zeros([1], tl.int32), 0).item()"
+        if self._access.transposed:
+            order = self._access.order
+            block = f"tl.trans({block}, {tuple(order.index(axis) for axis in range(len(order)))})"
+        return block + self._body.spread(self._axes)
+
+    def _write(self, value: Value) -> None:
+        block, tile = value.text, self._body.tile
+        shape = [tile[axis] for axis in sorted(self._axes)]
+        if not value.axes:
+            block = f"tl.broadcast_to({block}, {shape})"
+        else:
+            if not value.axes.issuperset(self._axes):
+                whole = [extent if axis in self._axes else 1 for axis, extent in enumerate(tile)]
+                block = f"tl.broadcast_to({block}, {whole})"
+            if len(shape) < len(tile):
+                block = f"tl.reshape({block}, {shape})"
+        if self._access.transposed:
+            block = f"tl.trans({block}, {self._access.order})"
+        self._body.emit(f"{self._descriptor}.store({self._corner}, {block})")
+
+
+class _Addressed(Tensor):
+    def __init__(self, body: Body, transfer: Transfer, access: Access, name: str) -> None:
+        super().__init__(body, transfer, access, name)
+        if self._axes:
+            body.hint(f"size{self._axes[-1]}", access.shape[-1], access.pointer_width)
+        for stride, value in zip(self._strides[:-1], access.strides, strict=False):
+            body.hint(stride, value, access.pointer_width)
+
+    def _read(self) -> str:
+        if not self._axes:
+            return f"tl.load({self.pointer})"
+        return f"tl.load({self._addresses()}, {self._body.mask(self._axes)})"
+
+    def _write(self, value: Value) -> None:
+        if self._axes:
+            self._body.emit(f"tl.store({self._addresses()}, {value.text}, {self._body.mask(self._axes)})")
+        else:
+            self._body.emit(f"tl.store({self.pointer}, {value.text})")
+
+    def _addresses(self) -> str:
+        access = self._access
+        reach = sum(size * stride for size, stride in zip(access.shape, access.strides, strict=True))
+        widened = ".to(tl.int64)" * (reach >= _OFFSET_LIMIT)
+        terms = (
+            self._body.index(axis) + widened + f" * {stride}" * (stride != "1")
+            for axis, stride in zip(self._axes, self._strides, strict=True)
+        )
+        return (
+            f"{self.pointer} + ({' + '.join(terms)})" if self._axes[1:] else f"{self.pointer} + {next(terms)}"
+        )
+
+
+def tensor_for(body: Body, transfer: Transfer, access: Access, name: str) -> Tensor:
+    return (_Described if transfer.route is Route.TMA else _Addressed)(body, transfer, access, name)
