@@ -34,7 +34,7 @@ def run_module(module: ModuleOp, platform: Platform, *, entry: str = "main", che
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         machine = binding.Target.from_default_triple().create_target_machine(
-            binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+            binding.get_host_cpu_name(), _host_features(), jit=True
         )
         native = optimized(f'target triple = "{machine.triple}"\n{unit.text()}', machine)
         engine = binding.create_mcjit_compiler(native, machine)
@@ -47,6 +47,13 @@ def run_module(module: ModuleOp, platform: Platform, *, entry: str = "main", che
     finally:
         gpu.close()
         engine.close()
+
+
+def _host_features() -> str:
+    features = binding.get_host_cpu_features()
+    # x86's conversions to bf16 flush denormals to zero. A later flag overrides an earlier one.
+    unwanted = [f"-{name}" for name in ("avx512bf16", "avxneconvert") if name in features]
+    return ",".join([features.flatten(), *unwanted])
 
 
 def _entry(module: ModuleOp, name: str) -> Operation:
