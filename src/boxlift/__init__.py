@@ -1,14 +1,33 @@
 """A compiler for Hopper's tile copies (TMA) and mbarriers, and an emulator for the PTX it emits."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from boxlift import triton
-from boxlift.emulator import emulate
 from boxlift.errors import BoxliftError, InternalError, KernelFault, TensorMapError, UnsupportedError
-from boxlift.hopper.tensor_map import TensorMap
-from boxlift.runtime import Log as _Log
-from boxlift.runtime import record
+
+# The rest is loaded on first use, so that a command pays only for what it needs.
+_HOMES = {"TensorMap": "hopper.tensor_map", "emulate": "emulator", "record": "runtime"}
+_PACKAGES = ("language", "triton")
+
+if TYPE_CHECKING:
+    from boxlift import triton
+    from boxlift.emulator import emulate
+    from boxlift.hopper.tensor_map import TensorMap
+    from boxlift.runtime import Log, record
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
 
 __all__ = [
     "BoxliftError",
@@ -26,7 +45,7 @@ __all__ = [
 
 def explain(
     fn: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
-) -> _Log:
+) -> "Log":
     """What `record()` would collect from `fn(*args, **kwargs)`, compiled with the backend's `options`.
 
     Nothing is computed, and no argument or module changes. Meta tensors stand for tensors on an H100.

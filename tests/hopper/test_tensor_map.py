@@ -142,9 +142,9 @@ def test_a_refusal_lists_every_rule_with_its_values_and_a_fix():
     with pytest.raises(TensorMapError) as caught:
         TensorMap(aligned((4, 37), np.int16)[:, 3:], (300, 20), swizzle=32, fill="nan")
     expected = {
-        "ADDR-16": ("6 bytes past", "6 bytes earlier or 10 later"),
+        "ADDR-16": ("6 bytes past", "3 elements earlier or 5 later"),
         "STRIDE-16": ("axis 0 has 74", "from 37 to 40 elements"),
-        "BOX": ("axis 0 has 300", "smaller boxes"),
+        "BOX": ("axis 0 has 300", "use 256"),
         "BOX-16": ("is 40", "from 20 to 24"),
         "SWZ-SPAN": ("is 40 bytes", "to 16, or use the 64-byte swizzle"),
         "FILL-FLOAT": ("u16", "zero"),
@@ -198,7 +198,7 @@ def test_a_map_keeps_its_array_alive():
     assert reference().ctypes.data == found.address
 
 
-def test_the_manual_lists_every_rule_and_its_examples_run():
+def test_the_manual_lists_every_rule_and_its_examples_run(capsys):
     root = Path(__file__).parents[2]
     manual = (root / "docs/tensor-maps.md").read_text()
     listed = set(re.findall(r"^\| `([A-Z][-A-Z0-9]+)` \|", manual, re.MULTILINE))
@@ -207,6 +207,5 @@ def test_the_manual_lists_every_rule_and_its_examples_run():
     legal, refused = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     scope = {}
     exec(legal, scope)
-    with pytest.raises(TensorMapError) as caught:
-        exec(refused, scope)
-    assert str(caught.value) in manual
+    exec(refused, scope)
+    assert f"```text\n{capsys.readouterr().out}```" in manual

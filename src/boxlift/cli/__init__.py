@@ -1,32 +1,42 @@
-"""The `boxlift` command. Each subcommand imports the compiler only when it runs."""
+"""The `boxlift` command. Only the subcommand that runs is loaded, since some must answer at once."""
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
 
 import typer
 
-from boxlift.cli import compile, emulate, opt, run
 from boxlift.cli.reporting import report
 
 __all__ = ["main"]
 
-_app = typer.Typer(
-    help="Compile and run programs for Hopper's tile copies (TMA) and mbarriers, with or without a GPU.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-_app.command("run")(run.run_command)
-_app.command("compile")(compile.compile_command)
-_app.command("emulate")(emulate.emulate_command)
-_app.command(
-    "opt", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
-)(opt.opt_command)
+# Each is the function `NAME_command` of the module `NAME`.
+_COMMANDS: dict[str, dict[str, Any]] = {
+    "explain": {},
+    "run": {},
+    "compile": {},
+    "emulate": {},
+    "opt": {
+        "add_help_option": False,
+        "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+    },
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_group)
     try:
-        _app(arguments, prog_name="boxlift")
+        for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
+            command = getattr(import_module(f"{__name__}.{name}"), f"{name}_command")
+            app.command(name, **_COMMANDS[name])(command)
+        app(arguments, prog_name="boxlift")
     except Exception as error:
         report(error)
         sys.exit(1)
+
+
+def _group() -> None:
+    """Compile and run programs for Hopper's tile copies (TMA) and mbarriers, with or without a GPU."""

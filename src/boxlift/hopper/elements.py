@@ -1,9 +1,9 @@
 """Element types, and the code under which each travels in a tensor map."""
 
 from enum import Enum, IntEnum
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -34,30 +34,40 @@ class MapDataType(IntEnum):
 
 
 class Element(Enum):
-    """The type of a tensor's elements. Its `dtype.name` is the same in NumPy and torch."""
+    """The type of a tensor's elements. Its `dtype_name` is the same in NumPy and torch."""
 
-    BOOL = np.bool_, MapDataType.U8
-    U8 = np.uint8, MapDataType.U8
-    I8 = np.int8, MapDataType.U8
-    U16 = np.uint16, MapDataType.U16
-    I16 = np.int16, MapDataType.U16
-    U32 = np.uint32, MapDataType.U32
-    I32 = np.int32, MapDataType.S32
-    U64 = np.uint64, MapDataType.U64
-    I64 = np.int64, MapDataType.S64
-    F8E4M3 = ml_dtypes.float8_e4m3fn, MapDataType.U8
-    F8E5M2 = ml_dtypes.float8_e5m2, MapDataType.U8
-    F16 = np.float16, MapDataType.F16
-    BF16 = ml_dtypes.bfloat16, MapDataType.BF16
-    F32 = np.float32, MapDataType.F32
-    F64 = np.float64, MapDataType.F64
+    BOOL = "bool", MapDataType.U8
+    U8 = "uint8", MapDataType.U8
+    I8 = "int8", MapDataType.U8
+    U16 = "uint16", MapDataType.U16
+    I16 = "int16", MapDataType.U16
+    U32 = "uint32", MapDataType.U32
+    I32 = "int32", MapDataType.S32
+    U64 = "uint64", MapDataType.U64
+    I64 = "int64", MapDataType.S64
+    F8E4M3 = "float8_e4m3fn", MapDataType.U8
+    F8E5M2 = "float8_e5m2", MapDataType.U8
+    F16 = "float16", MapDataType.F16
+    BF16 = "bfloat16", MapDataType.BF16
+    F32 = "float32", MapDataType.F32
+    F64 = "float64", MapDataType.F64
 
-    def __init__(self, scalar_type: type, map_type: MapDataType) -> None:
-        self.dtype: np.dtype[Any] = np.dtype(scalar_type)
+    def __init__(self, dtype_name: str, map_type: MapDataType) -> None:
+        self.dtype_name = dtype_name
         self.map_type = map_type
-        self.bytes = self.dtype.itemsize
-        self.is_float = "float" in self.dtype.name
-        self.is_signed_integer = self.dtype.kind == "i"
+        self.bytes = map_type.bytes
+        self.is_float = "float" in dtype_name
+        self.is_signed_integer = dtype_name.startswith("int")
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if hasattr(np, self.dtype_name):
+            return np.dtype(self.dtype_name)
+        # Importing ml_dtypes 0.7 takes half a second, which planning and `boxlift explain` can do without.
+        import ml_dtypes
+
+        scalar_type: type = getattr(ml_dtypes, self.dtype_name)
+        return np.dtype(scalar_type)
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -66,4 +76,9 @@ class Element(Enum):
         return f"Element.{self.name}"
 
 
-ELEMENTS_BY_DTYPE_NAME = {element.dtype.name: element for element in Element}
+ELEMENTS_BY_DTYPE_NAME = {element.dtype_name: element for element in Element}
+
+
+def moved_as(dtype_name: str) -> Element | None:
+    """TMA only moves fp8, so it takes the formats that Hopper cannot compute with as well."""
+    return ELEMENTS_BY_DTYPE_NAME.get(dtype_name, Element.U8 if dtype_name.startswith("float8_") else None)

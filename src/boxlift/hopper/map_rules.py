@@ -1,7 +1,7 @@
 """What the driver and the chip demand of a tensor map (cuda.h 13.0, `cuTensorMapEncodeTiled`).
 
 Each rule yields findings and none raises, so that a refusal can list them all. Messages number axes as
-users do, outermost first.
+users do, outermost first. Where a view's axes were sorted, `axes` gives the number that each had before.
 
 The Programming Guide also lists 128-byte alignment of global memory for swizzled maps (SWZ-ADDR). Nothing
 is known to enforce that, so it is no rule here.
@@ -24,17 +24,19 @@ def require_legal(tiled: TiledMap) -> None:
         raise TensorMapError(findings)
 
 
-def map_findings(tiled: TiledMap) -> Iterator[Finding]:
+def map_findings(tiled: TiledMap, axes: Sequence[int] = ()) -> Iterator[Finding]:
     """Every rule that the map breaks."""
     box = tiled.box
-    yield from tensor_findings(tiled.address, tiled.dims, tiled.stride_bytes, box.data_type.bytes)
+    yield from tensor_findings(tiled.address, tiled.dims, tiled.stride_bytes, box.data_type.bytes, axes)
     if len(box.dims) != len(tiled.dims):
         yield box_rank_finding(len(box.dims), len(tiled.dims))
     yield from _interleave_rank(box, len(tiled.dims))
     if box.interleave == WIDE_INTERLEAVE_BYTES:
-        yield from _address("IL32-ADDR", tiled.address, WIDE_INTERLEAVE_BYTES)
-        yield from _pitches("IL32-STRIDE", tiled.stride_bytes, box.data_type.bytes, WIDE_INTERLEAVE_BYTES)
-    yield from _box_shape_and_modes(box)
+        yield from _address("IL32-ADDR", tiled.address, box.data_type.bytes, WIDE_INTERLEAVE_BYTES)
+        yield from _pitches(
+            "IL32-STRIDE", tiled.stride_bytes, box.data_type.bytes, WIDE_INTERLEAVE_BYTES, axes
+        )
+    yield from _box_shape_and_modes(box, axes)
 
 
 def base_alignment(box: Box) -> int:
@@ -46,21 +48,25 @@ def box_findings(box: Box) -> Iterator[Finding]:
     """The rules that a box breaks whatever its tensor."""
     yield from _rank(len(box.dims))
     yield from _interleave_rank(box, len(box.dims))
-    yield from _box_shape_and_modes(box)
+    yield from _box_shape_and_modes(box, ())
 
 
 def tensor_findings(
-    address: int, dims: Sequence[int], stride_bytes: Sequence[int], element_bytes: int
+    address: int,
+    dims: Sequence[int],
+    stride_bytes: Sequence[int],
+    element_bytes: int,
+    axes: Sequence[int] = (),
 ) -> Iterator[Finding]:
     """The rules that a tensor breaks whatever its box."""
     yield from _rank(len(dims))
-    yield from _address("ADDR-16", address, TMA_UNIT_BYTES)
-    for axis, dim in enumerate(reversed(dims)):
+    yield from _address("ADDR-16", address, element_bytes, TMA_UNIT_BYTES)
+    for axis, dim in _numbered(dims, axes):
         if not 1 <= dim <= limits.MAX_TMA_DIM:
             fix = "skip the copy when the tensor is empty" if dim < 1 else "split that axis in two"
             yield Finding("DIM", f"an axis must hold 1 to 2**32 elements, but axis {axis} has {dim}", fix)
-    yield from _pitches("STRIDE-16", stride_bytes, element_bytes, TMA_UNIT_BYTES)
-    for axis, stride in enumerate(reversed(stride_bytes)):
+    yield from _pitches("STRIDE-16", stride_bytes, element_bytes, TMA_UNIT_BYTES, axes)
+    for axis, stride in _numbered(stride_bytes, axes):
         if not 0 <= stride < limits.TMA_STRIDE_LIMIT_BYTES:
             yield Finding(
                 "STRIDE-MAX",
@@ -119,28 +125,39 @@ def box_rank_finding(box_rank: int, tensor_rank: int) -> Finding:
     )
 
 
+def _numbered(values: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Values that run innermost first, from the outermost on, each after the number of its axis."""
+    return zip(axes or range(len(values)), reversed(values), strict=False)
+
+
 def _rank(rank: int) -> Iterator[Finding]:
     if not 1 <= rank <= limits.MAX_TMA_RANK:
         fix = "merge contiguous axes, or index the outer ones" if rank else "view it as one element"
         yield Finding("RANK", f"a map must have 1 to {limits.MAX_TMA_RANK} axes, but has {rank}", fix)
 
 
-def _address(rule: str, address: int, alignment: int) -> Iterator[Finding]:
+def _address(rule: str, address: int, element_bytes: int, alignment: int) -> Iterator[Finding]:
     if excess := address % alignment:
+        step, unit = (1, "byte") if excess % element_bytes else (element_bytes, "element")
+        earlier, later = excess // step, (alignment - excess) // step
         yield Finding(
             rule,
             f"the base must be {alignment}-byte aligned, but lies {excess} bytes past a boundary",
-            f"start the view {excess} bytes earlier or {alignment - excess} later",
+            f"start the view {earlier} {unit}{'s' * (earlier > 1)} earlier or {later} later",
         )
 
 
-def _pitches(rule: str, stride_bytes: Sequence[int], element_bytes: int, unit: int) -> Iterator[Finding]:
-    for axis, stride in enumerate(map(abs, reversed(stride_bytes))):
+def _pitches(
+    rule: str, stride_bytes: Sequence[int], element_bytes: int, unit: int, axes: Sequence[int]
+) -> Iterator[Finding]:
+    for position, (axis, stride) in enumerate(_numbered(list(map(abs, stride_bytes)), axes), start=1):
         if missing := -stride % unit:
+            padded = "rows" if position == len(stride_bytes) else "it"
             yield Finding(
                 rule,
                 f"a stride must be a multiple of {unit} bytes, but axis {axis} has {stride}",
-                f"pad it from {stride // element_bytes} to {(stride + missing) // element_bytes} elements",
+                f"pad {padded} from {stride // element_bytes} "
+                f"to {(stride + missing) // element_bytes} elements",
             )
 
 
@@ -153,23 +170,25 @@ def _interleave_rank(box: Box, rank: int) -> Iterator[Finding]:
         )
 
 
-def _box_shape_and_modes(box: Box) -> Iterator[Finding]:
-    yield from _box_dims(box)
+def _box_shape_and_modes(box: Box, axes: Sequence[int]) -> Iterator[Finding]:
+    yield from _box_dims(box, axes)
     yield from _element_strides(box)
     if box.dims and box.dims[0] > 0 and not box.interleave:
-        yield from _box_row(box)
+        yield from _box_row(box, axes)
         if min(box.dims) > 0 and len(box.steps) == len(box.dims) and min(box.steps) > 0:
             yield from _box_bytes(box)
     yield from _modes(box)
 
 
-def _box_dims(box: Box) -> Iterator[Finding]:
-    for axis, dim in enumerate(reversed(box.dims)):
+def _box_dims(box: Box, axes: Sequence[int]) -> Iterator[Finding]:
+    for axis, dim in _numbered(box.dims, axes):
         if not 1 <= dim <= limits.MAX_BOX_DIM:
             yield Finding(
                 "BOX",
                 f"a box size must be 1 to {limits.MAX_BOX_DIM}, but axis {axis} has {dim}",
-                "use at least 1" if dim < 1 else "move the tile as several smaller boxes",
+                "use at least 1"
+                if dim < 1
+                else f"use {limits.MAX_BOX_DIM}, and move the tile as several boxes",
             )
 
 
@@ -195,20 +214,21 @@ def _element_strides(box: Box) -> Iterator[Finding]:
         )
 
 
-def _box_row(box: Box) -> Iterator[Finding]:
+def _box_row(box: Box, axes: Sequence[int]) -> Iterator[Finding]:
+    size = f"the box size of axis {axes[-1]}" if axes else "the last box size"
     element_bytes = box.data_type.bytes
     if missing := -box.row_bytes % TMA_UNIT_BYTES:
         yield Finding(
             "BOX-16",
             f"a box row must be a multiple of {TMA_UNIT_BYTES} bytes, but is {box.row_bytes}",
-            f"widen the last box size from {box.dims[0]} to {(box.row_bytes + missing) // element_bytes}",
+            f"widen {size} from {box.dims[0]} to {(box.row_bytes + missing) // element_bytes}",
         )
     if box.swizzle and box.row_bytes > box.swizzle:
         wider = [f", or use the {span}-byte swizzle" for span in SWIZZLE_SPANS if span >= box.row_bytes]
         yield Finding(
             "SWZ-SPAN",
             f"a box row must fit its {box.swizzle}-byte swizzle, but is {box.row_bytes} bytes",
-            f"narrow the last box size to {box.swizzle // element_bytes}{''.join(wider[:1])}",
+            f"narrow {size} to {box.swizzle // element_bytes}{''.join(wider[:1])}",
         )
 
 
@@ -218,7 +238,7 @@ def _box_bytes(box: Box) -> Iterator[Finding]:
             "BOX-BYTES",
             f"a box must fit the {limits.MAX_SHARED_BYTES} bytes of shared memory, "
             f"but takes {box.footprint_bytes}",
-            "use a smaller box",
+            f"use at most {limits.MAX_SHARED_BYTES // box.pitch_bytes} rows in all",
         )
 
 

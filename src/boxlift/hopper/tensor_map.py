@@ -7,7 +7,7 @@ from typing import Any
 from boxlift.errors import Finding, InputError, TensorMapError
 from boxlift.hopper import map_rules
 from boxlift.hopper.arrays import describe
-from boxlift.hopper.elements import ELEMENTS_BY_DTYPE_NAME, Element
+from boxlift.hopper.elements import Element, moved_as
 from boxlift.hopper.limits import TMA_STRIDE_LIMIT_BYTES
 from boxlift.hopper.swizzle import SWIZZLE_SPANS
 from boxlift.hopper.tiled_map import FILLS, INTERLEAVES, Box, TiledMap
@@ -40,9 +40,7 @@ class TensorMap:
         _require_choice("interleave", interleave, INTERLEAVES)
         view = describe(array)
         findings = []
-        # TMA only moves fp8, so it takes the formats that Hopper cannot compute with as well.
-        is_fp8 = view.dtype_name.startswith("float8_")
-        element = Element.U8 if is_fp8 else ELEMENTS_BY_DTYPE_NAME.get(view.dtype_name)
+        element = moved_as(view.dtype_name)
         if element is None:
             findings.append(map_rules.data_type_finding(view.dtype_name))
             # The other rules are judged for a type of the same size.
@@ -99,7 +97,7 @@ def assemble(tiled: TiledMap, array: Any) -> TensorMap:
 
 
 def map_over(
-    box: Box, address: int, shape: tuple[int, ...], stride_bytes: tuple[int, ...]
+    box: Box, address: int, shape: tuple[int, ...], stride_bytes: tuple[int, ...], axes: Sequence[int] = ()
 ) -> tuple[TiledMap, list[Finding]]:
     """The driver's arguments for a view, given outermost first, and every rule that they break."""
     unit_bytes = map_rules.base_alignment(box)
@@ -112,7 +110,7 @@ def map_over(
     findings: list[Finding] = []
     if shape and all(shape):
         findings += map_rules.inner_stride_findings(shape[-1], stride_bytes[-1], box.data_type.bytes)
-    return tiled, [*findings, *map_rules.map_findings(tiled)]
+    return tiled, [*findings, *map_rules.map_findings(tiled, axes)]
 
 
 def _integer(name: str, value: int) -> int:

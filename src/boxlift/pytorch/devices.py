@@ -8,8 +8,7 @@ import torch
 
 from boxlift.hopper.limits import COMPUTE_CAPABILITY
 from boxlift.pytorch.options import Options
-from boxlift.runtime import Driver, EmulatorDriver
-from boxlift.runtime.torch_streams import driver_on_torch_stream
+from boxlift.runtime import CudaDriver, Driver, EmulatorDriver
 
 
 def refusal(device: torch.device, options: Options, *, graph_leaves_cpu: bool) -> str | None:
@@ -25,7 +24,7 @@ def refusal(device: torch.device, options: Options, *, graph_leaves_cpu: bool) -
 
 def driver_for(device: torch.device, options: Options) -> Driver:
     if device.type == "cuda":
-        return driver_on_torch_stream(device.index)
+        return _cuda_driver(device.index)
     _announce_emulator()
     return EmulatorDriver(check=options.check)
 
@@ -44,6 +43,11 @@ def _accelerator_refusal(device: torch.device) -> str | None:
     reason = f"boxlift's kernels need an sm_90 GPU such as the H100, but {device} is {found}"
     warnings.warn(f"{reason}. Its work runs in PyTorch instead.", stacklevel=1)
     return reason
+
+
+@cache
+def _cuda_driver(index: int) -> CudaDriver:
+    return CudaDriver(index, lambda: torch.cuda.current_stream(index).cuda_stream)
 
 
 @cache

@@ -1,0 +1,152 @@
+"""`boxlift explain`. It loads no compiler, so that it answers at once."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from boxlift.cli import pasted
+from boxlift.cli.verdict import Question, Verdict, judge, mends
+from boxlift.errors import InputError
+from boxlift.hopper.swizzle import SWIZZLE_SPANS
+from boxlift.hopper.tiled_map import TiledMap
+from boxlift.plan.buffers import dense_strides
+
+# As cuda.h spells `MapDataType`.
+_TYPE_NAMES = {"U": "UINT", "S": "INT", "F": "FLOAT", "BF": "BFLOAT"}
+_MENDS = {
+    "aligned": "The nearest aligned layout works",
+    "merged": "With its contiguous axes merged, as an elementwise kernel may take it, it works",
+    "bytes": "If those strides are in bytes, as NumPy's are, it works",
+}
+
+
+def explain_command(
+    shape: Annotated[str, typer.Option(help="As in 128,64 or 128x64 or '(128, 64)'.", show_default=False)],
+    dtype: Annotated[str, typer.Option(help="As in bf16 or torch.bfloat16.", show_default=False)],
+    strides: Annotated[str | None, typer.Option(help="In elements. By default, contiguous.")] = None,
+    offset: Annotated[int, typer.Option(help="In elements, from the start of the allocation.")] = 0,
+    box: Annotated[
+        str | None, typer.Option(help="One copy's sizes, in the order of --shape. By default, the planner's.")
+    ] = None,
+    swizzle: Annotated[str | None, typer.Option(help="0, 32, 64 or 128 bytes.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say whether TMA can move a strided view, and with which tensor map, or else what would mend it."""
+    sizes = pasted.integers("--shape", shape)
+    steps = (
+        dense_strides(sizes, range(len(sizes))) if strides is None else pasted.integers("--strides", strides)
+    )
+    if min(sizes, default=0) < 0:
+        raise InputError(f"--shape cannot have a negative size, but is {sizes}")
+    if len(steps) != len(sizes):
+        raise InputError(f"--strides needs one stride for each of {len(sizes)} axes, but has {len(steps)}")
+    if not 0 <= offset < 2**63:
+        raise InputError(f"--offset must be from 0 to below 2**63, but is {offset}")
+    box_sizes = None if box is None else pasted.integers("--box", box)
+    question = Question(pasted.dtype_name(dtype), sizes, steps, offset, box_sizes, _span(swizzle))
+    answer = _answer(question, judge(question))
+    print(json.dumps(answer) if as_json else "\n".join(_lines(answer)))
+
+
+def _span(text: str | None) -> int | None:
+    if text is None:
+        return None
+    word = text.strip().lower().rpartition("swizzle_")[2].removesuffix("b").replace("none", "0")
+    if word not in map(str, SWIZZLE_SPANS):
+        raise InputError(f"--swizzle must be one of {SWIZZLE_SPANS} bytes, but is '{text}'")
+    return int(word)
+
+
+def _answer(question: Question, verdict: Verdict) -> dict[str, Any]:
+    order, tiled = verdict.order, verdict.tiled
+    box = None
+    if tiled is not None:
+        along = dict(zip(order, reversed(tiled.box.dims), strict=False))
+        box = [along.get(axis, 1) for axis in range(len(question.shape))]
+    return {
+        "shape": question.shape,
+        "strides": question.strides,
+        "dtype": question.dtype_name,
+        "offset": question.offset,
+        "tma": tiled is not None,
+        "order": order,
+        "transposed": list(order) != sorted(order),
+        "transpose": [order.index(axis) for axis in sorted(order)],
+        "box": box,
+        "box_bytes": tiled and tiled.box.transaction_bytes,
+        "swizzle": tiled and tiled.box.swizzle,
+        "arguments": tiled and _arguments(tiled),
+        "broken": [asdict(finding) for finding in verdict.findings],
+        "broken_by_stores": [asdict(finding) for finding in verdict.store_findings],
+        "alternatives": {
+            change: {"shape": other.shape, "strides": other.strides, "offset": other.offset}
+            for change, other in mends(question, verdict).items()
+        },
+    }
+
+
+def _arguments(tiled: TiledMap) -> dict[str, Any]:
+    """Those of `cuTensorMapEncodeTiled` after the first. The address counts from the allocation's."""
+    box = tiled.box
+    kind = box.data_type.name.rstrip("0123456789")
+    return {
+        "tensorDataType": f"CU_TENSOR_MAP_DATA_TYPE_{_TYPE_NAMES[kind]}{8 * box.data_type.bytes}",
+        "tensorRank": len(tiled.dims),
+        "globalAddress": tiled.address,
+        "globalDim": tiled.dims,
+        "globalStrides": tiled.stride_bytes,
+        "boxDim": box.dims,
+        "elementStrides": box.steps,
+        "interleave": "CU_TENSOR_MAP_INTERLEAVE_NONE",
+        "swizzle": f"CU_TENSOR_MAP_SWIZZLE_{f'{box.swizzle}B' if box.swizzle else 'NONE'}",
+        "l2Promotion": "CU_TENSOR_MAP_L2_PROMOTION_NONE",
+        "oobFill": "CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE",
+    }
+
+
+def _lines(answer: dict[str, Any]) -> Iterator[str]:
+    if not answer["tma"]:
+        yield "TMA cannot move this view."
+    elif answer["broken_by_stores"]:
+        yield "TMA can load this view, but cannot store to it."
+    else:
+        yield "TMA can load and store this view."
+    yield from (f"  {label:<11} {text}" for label, text in _layout_rows(answer))
+    for title, key in (("Broken rules", "broken"), ("Broken by a store", "broken_by_stores")):
+        if answer[key]:
+            yield f"\n{title}:"
+        yield from (f"  {each['rule']}: {each['problem']}\n    fix: {each['fix']}" for each in answer[key])
+    for change, other in answer["alternatives"].items():
+        flags = (f"--{name} {_listed(value)}" for name, value in other.items() if value != answer[name])
+        yield f"\n{_MENDS[change]}: {' '.join(flags)}"
+    if answer["tma"]:
+        yield "\ncuTensorMapEncodeTiled, with arrays innermost first and strides in bytes:"
+        for name, value in answer["arguments"].items():
+            if name == "globalAddress":
+                value = f"base + {value} bytes" if value else "base"
+            elif isinstance(value, tuple):
+                value = "{" + ", ".join(map(str, value)) + "}"
+            yield f"  {name:<15} {value}"
+
+
+def _layout_rows(answer: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    shape, order, inverse = answer["shape"], answer["order"], tuple(answer["transpose"])
+    yield "view", f"{answer['dtype']}, shape {shape}, strides {answer['strides']}, offset {answer['offset']}"
+    yield "axis order", f"{order}, outermost in memory first" if order else "none: it is one element"
+    for axis, size in enumerate(shape):
+        if axis not in order:
+            why = "its extent is 1" if size == 1 else "its stride is 0, so a broadcast restores it"
+            yield "dropped", f"axis {axis}: {why}"
+    forward = tuple(inverse.index(position) for position in range(len(inverse)))
+    moves = f"by {inverse} after a load, by {forward} before a store"
+    yield "transpose", moves if answer["transposed"] else "none"
+    if answer["tma"]:
+        swizzle = f"{answer['swizzle']}-byte" if answer["swizzle"] else "no"
+        yield "box", f"{tuple(answer['box'])}, {answer['box_bytes']} bytes a copy, {swizzle} swizzle"
+
+
+def _listed(value: int | Sequence[int]) -> str:
+    return str(value) if isinstance(value, int) else ",".join(map(str, value))
