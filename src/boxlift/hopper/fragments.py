@@ -24,15 +24,25 @@ Positions = tuple[NDArray[Any], NDArray[Any]]
 
 def _threads(rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each thread's first row, and its place among the four that share it."""
-    thread = np.arange(max(rows, 16) * 2)[:, None]
-    return 16 * (thread // WARP_THREADS) + thread % WARP_THREADS // 4, thread % 4
+    row, column = accumulator_origin(np.arange(max(rows, 16) * 2)[:, None])
+    return row, column // 2
+
+
+def accumulator_origin(thread: Any) -> tuple[Any, Any]:
+    """The row and the column of a thread's first element. It works on whatever has arithmetic."""
+    return 16 * (thread // WARP_THREADS) + thread % WARP_THREADS // 4, 2 * (thread % 4)
+
+
+def accumulator_offset(element: Any, halves: int = 2) -> tuple[Any, Any]:
+    """How far each of its elements is from there. A matrix of 8 rows has one half."""
+    return 8 * (element // 2 % halves), 8 * (element // (2 * halves)) + element % 2
 
 
 def accumulator_positions(rows: int, columns: int) -> Positions:
     first, quad = _threads(rows)
     halves = min(rows, 16) // 8
-    element = np.arange(halves * columns // 4)
-    return first + 8 * (element // 2 % halves), 8 * (element // (2 * halves)) + 2 * quad + element % 2
+    down, right = accumulator_offset(np.arange(halves * columns // 4), halves)
+    return first + down, 2 * quad + right
 
 
 def a_positions(rows: int, depth: int, per_register: int) -> Positions:

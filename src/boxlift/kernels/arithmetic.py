@@ -6,19 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from boxlift import language as bl
 from boxlift.kernels.fragments import Position
 from boxlift.kernels.rows import Rows
+from boxlift.language.values import quotient, remainder
 from boxlift.plan.formula import REDUCTIONS, Formula, Op
 
 _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
     Op.SELECT: bl.select,
-    Op.EQUAL: bl.Value.equals,
-    Op.NOT_EQUAL: bl.Value.differs,
+    Op.EQUAL: operator.eq,
+    Op.NOT_EQUAL: operator.ne,
     Op.LESS: operator.lt,
     Op.LESS_EQUAL: operator.le,
     Op.ADD: operator.add,
     Op.SUBTRACT: operator.sub,
     Op.MULTIPLY: operator.mul,
-    Op.DIVIDE: operator.truediv,
-    Op.REMAINDER: operator.mod,
+    Op.DIVIDE: quotient,
+    Op.REMAINDER: remainder,
     Op.NEGATE: operator.neg,
     Op.AND: operator.and_,
     Op.OR: operator.or_,

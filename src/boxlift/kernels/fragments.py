@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
 from boxlift.kernels.signature import StridedArray, Strides
+from boxlift.language.control import either
+from boxlift.language.values import index
 from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout, Tile
 from boxlift.plan.sections import Pointer
@@ -63,13 +65,13 @@ class Fragment:
 
         def masked(offset: bl.Value, width: int, inside: bl.Value | bool) -> bl.Value:
             zeros = bl.constant(0, array.element).broadcast(width)
-            return bl.either(inside, lambda: array.load(offset, width), lambda: zeros)
+            return either(inside, lambda: array.load(offset, width), lambda: zeros)
 
         def read(start: int) -> bl.Value:
             offset = self._global_offset(source, start)
             if not pointer.ragged:
                 return masked(offset, self._width, self._inside(start))
-            return bl.either(
+            return either(
                 self._inside(start, self._width - 1),
                 lambda: array.load(offset, self._width),
                 lambda: bl.concatenate(
@@ -97,7 +99,7 @@ class Fragment:
         idle = (self._at.block_threads - 1) & -self._layout.thread_count
         if writing:
             idle |= sum(1 << bit for bit, step in enumerate(self._layout.threads) if not step & self._mask)
-        return not idle or (self._at.thread & idle).equals(0)
+        return not idle or (self._at.thread & idle) == 0
 
     def _inside(self, start: int, further: int = 0, *, writing: bool = False) -> bl.Value | bool:
         """Whether this thread moves the element that is `further` along the row from a chunk's start."""
@@ -113,12 +115,12 @@ class Fragment:
         return _offset(self._at, self._layout, self._axes, operand.strides, start)
 
     def _shared_offsets(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
-        def offset(index: int) -> int:
-            return bits.image(shared.columns, index) // buffer.element.bytes
+        def offset(place: int) -> int:
+            return bits.image(shared.columns, place) // buffer.element.bytes
 
         columns = [offset(step) for step in self._layout.threads]
         parts = (linear(self._at.thread, columns, offset(start)) for start in self._starts)
-        return [varying.cast(Element.U32).to_index() + fixed for varying, fixed in parts]
+        return [index(varying.cast(Element.U32)) + fixed for varying, fixed in parts]
 
 
 def counter_values(at: Position, layout: ThreadLayout, axes: Sequence[int], strides: Strides) -> bl.Value:
@@ -141,9 +143,9 @@ def _offset(
     common, own = [strides.start], []
     for axis, stride in zip(axes, strides.along_axes, strict=True):
         varying, fixed = coordinate(at, layout, start, axis)
-        common.append(varying.cast(Element.U32).to_index() * stride)
+        common.append(index(varying.cast(Element.U32)) * stride)
         own.append(stride * fixed)
-    return functools.reduce(operator.add, [*common, *own], bl.index(0))
+    return functools.reduce(operator.add, [*common, *own], index(0))
 
 
 def _all(conditions: Iterable[bl.Value | bool]) -> bl.Value | bool:

@@ -11,6 +11,8 @@ from boxlift import language as bl
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import MAX_ACCESS_BYTES
 from boxlift.kernels.fragments import Position, coordinate, linear
+from boxlift.language.tiles import flat
+from boxlift.language.values import index
 from boxlift.plan import bits
 from boxlift.plan.formula import Op, identity
 from boxlift.plan.layouts import LANE_BITS, ThreadLayout, Tile
@@ -26,8 +28,8 @@ _COMBINE: dict[Op, Callable[[bl.Value, bl.Value], bl.Value]] = {
 class Rows:
     """A value with one element for each row is a short vector, in `layout`."""
 
-    def __init__(self, module: bl.Module, tile: Tile, whole: ThreadLayout, reduced: Sequence[int]) -> None:
-        self._module, self._whole, self._reduced = module, whole, reduced
+    def __init__(self, tile: Tile, whole: ThreadLayout, reduced: Sequence[int]) -> None:
+        self._whole, self._reduced = whole, reduced
         self._in_row = tile.mask(reduced)
         self.layout = ThreadLayout(
             tuple(bit for bit in whole.registers if not bit & self._in_row), whole.threads
@@ -52,7 +54,7 @@ class Rows:
         value = self.expand(value)
         for axis in self._reduced:
             if at.tile.shape[axis] > 1:
-                value = bl.select(self._inside(at, axis), value, value.like(identity(op, value.element)))
+                value = bl.select(self._inside(at, axis), value, identity(op, value.element))
         registers = list(self._whole.registers)
         for bit in reversed(range(len(registers))):
             if registers[bit] & self._in_row:
@@ -79,16 +81,15 @@ class Rows:
         rows = [bit for bit in thread_bits if bit not in lanes and bit not in warps]
         width = min(self.lanes, MAX_ACCESS_BYTES // value.element.bytes)
         part, chunk = width << len(rows), width << len(rows) + len(warps)
-        scratch = self._module.allocate_shared(chunk * self.lanes // width * value.element.bytes)
-        slots = scratch.array(value.element)
+        slots = flat(bl.shared(chunk * self.lanes // width, value.element))
 
         def slot(numbering: Sequence[int]) -> bl.Value:
             columns = [width << numbering.index(bit) if bit in numbering else 0 for bit in thread_bits]
-            return linear(at.thread, columns, 0)[0].cast(Element.U32).to_index()
+            return index(linear(at.thread, columns, 0)[0].cast(Element.U32))
 
         chunks = range(self.lanes // width)
         writers = sum(1 << bit for bit in lanes) | -self._whole.thread_count
-        with bl.when((at.thread & writers).equals(0)):
+        with bl.when((at.thread & writers) == 0):
             for i in chunks:
                 slots.store(slot([*rows, *warps]) + i * chunk, value.take(range(i * width, (i + 1) * width)))
         bl.sync_threads()

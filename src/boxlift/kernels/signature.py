@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
 from boxlift.language import tma
+from boxlift.language.module import Module
+from boxlift.language.types import stored_as
+from boxlift.language.values import index
 from boxlift.plan.buffers import Buffer, Scalar
 from boxlift.plan.methods import Access
 from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, Transfer
@@ -42,11 +45,7 @@ class SectionParameters:
     blocks_per_split: bl.Value
 
 
-def stored_as(element: Element) -> Element:
-    return Element.U8 if element is Element.BOOL else element
-
-
-def declare(module: bl.Module, section: Section) -> tuple[SectionParameters, bl.Value]:
+def declare(module: Module, section: Section) -> tuple[SectionParameters, bl.Value]:
     """Adds a section's arguments to the host function. Gives the kernel's parameters, and its block count."""
     looping, split = section.mode is not Mode.ONE_TILE, section.mode is Mode.SPLIT
 
@@ -91,10 +90,10 @@ def supply(planned: PlannedNest, slots: Mapping[Buffer, int]) -> Iterator[Operan
 
 def _product(values: Iterable[bl.Value]) -> bl.Value:
     factors = list(values)
-    return functools.reduce(operator.mul, factors) if factors else bl.index(1)
+    return functools.reduce(operator.mul, factors) if factors else index(1)
 
 
-def _declare_operand(module: bl.Module, operand: Transfer | Counter | Element) -> Parameter:
+def _declare_operand(module: Module, operand: Transfer | Counter | Element) -> Parameter:
     def number() -> bl.Value:
         return module.parameter(module.index_argument())
 
@@ -105,8 +104,9 @@ def _declare_operand(module: bl.Module, operand: Transfer | Counter | Element) -
     element = stored_as(operand.element)
     if operand.pointer is None:
         assert operand.shared is not None
-        source = module.strided_argument(element, len(operand.shared.box))
-        return module.parameter(tma.describe(source, operand.shared.box, swizzle=operand.shared.swizzle))
+        return module.parameter(
+            module.map_argument(element, operand.shared.box, swizzle=operand.shared.swizzle)
+        )
     array = module.parameter(module.array_argument(element))
     strides: list[bl.Value | int] = [number() for _ in _passed_strides(operand, operand.axes)]
     return StridedArray(array, Strides(tuple([*strides, 1][: len(operand.axes)])))

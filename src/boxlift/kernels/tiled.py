@@ -12,27 +12,30 @@ from boxlift.kernels import transfers
 from boxlift.kernels.arithmetic import evaluate
 from boxlift.kernels.fragments import Position, counter_values
 from boxlift.kernels.rows import Rows
-from boxlift.kernels.signature import Parameter, SectionParameters, StridedArray, Strides, declare, stored_as
+from boxlift.kernels.signature import Parameter, SectionParameters, StridedArray, Strides, declare
 from boxlift.language import tma
+from boxlift.language.module import Module
+from boxlift.language.types import stored_as
+from boxlift.language.values import index
 from boxlift.plan.launches import KernelPlan
 from boxlift.plan.sections import Counter, Mode, Section, Transfer
 
 
-def build(plan: KernelPlan) -> bl.Module:
-    module = bl.Module(plan.name, threads=plan.threads)
+def build(plan: KernelPlan) -> Module:
+    module = Module(plan.name, threads=plan.threads)
     with module.host():
         declared = [declare(module, section) for section in plan.sections]
         ends = list(accumulate(blocks for _, blocks in declared))
         boundaries = [module.parameter(end.cast(Element.U32)) for end in ends[:-1]]
     with module.kernel():
-        block = bl.block_index()
+        block = bl.block_index().cast(Element.U32)
         for i, (section, (parameters, _)) in enumerate(zip(plan.sections, declared, strict=True)):
             started = i == 0 or block >= boundaries[i - 1]
             unfinished = i == len(boundaries) or block < boundaries[i]
             with bl.when(started), bl.when(unfinished), module.shared_scope():
                 number = block - boundaries[i - 1] if i else block
-                _Block(module, section, parameters, number, plan.threads).run()
-    module.launch(blocks=ends[-1])
+                _Block(section, parameters, number, plan.threads).run()
+    module.launch(ends[-1])
     return module
 
 
@@ -41,21 +44,20 @@ class _Block:
 
     def __init__(
         self,
-        module: bl.Module,
         section: Section,
         parameters: SectionParameters,
         number: bl.Value,
         threads: int,
     ) -> None:
-        self._module, self._section, self._parameters = module, section, parameters
+        self._section, self._parameters = section, parameters
         origin = [bl.constant(0, Element.I32)] * len(section.tile.shape)
-        thread = bl.thread_index().cast(Element.I32)
+        thread = bl.thread_index()
         self._at = Position(section.tile, origin, parameters.extents, thread, threads)
         if section.mode is Mode.SPLIT:
-            self._split = number / parameters.blocks_per_split
+            self._split = number // parameters.blocks_per_split
             number %= parameters.blocks_per_split
         self._at = self._moved(number, section.block_axes)
-        self._rows = Rows(module, section.tile, section.layout, section.reduced)
+        self._rows = Rows(section.tile, section.layout, section.reduced)
 
     def run(self) -> None:
         section, formula = self._section, self._section.formula
@@ -76,7 +78,7 @@ class _Block:
             (result if section.per_row(store) else self._rows.expand(result)).cast(stored_as(result.element))
             for result, store in zip(results, section.stores, strict=True)
         ]
-        transfers.send_out(stores, results, self._at)
+        transfers.send_out(stores, results)
 
     def _reduce_in_steps(self, streamed: Sequence[int], per_row: dict[int, bl.Value]) -> dict[int, bl.Value]:
         """Each thread folds its share of every tile, and the threads combine their totals once."""
@@ -86,20 +88,17 @@ class _Block:
         if section.mode is Mode.SPLIT:
             first = self._split * parameters.steps_per_split
             stop = bl.minimum(first + parameters.steps_per_split, stop)
-        inbox = transfers.Inbox.for_reuse([section.operands[i] for i in streamed], self._at)
+        inbox = transfers.Inbox.for_reuse([section.operands[i] for i in streamed])
 
-        def fold(step_number: bl.Value, totals: Sequence[bl.Value]) -> list[bl.Value]:
+        totals = [bl.Variable(rows.identity(step.op, step.element)) for step in steps]
+        for step_number in bl.loop(first, stop):
             at = self._moved(step_number, section.reduced)
-            operands = per_row | self._fetch(streamed, at, replace(inbox, parity=(step_number - first) & 1))
+            operands = per_row | self._fetch(streamed, at, replace(inbox, parity=step_number - first))
             values = evaluate(section.formula, [step.inputs[0] for step in steps], operands, rows, at)
-            return [
-                rows.combine(step.op, total, rows.fold_in_thread(step.op, value, at))
-                for step, total, value in zip(steps, totals, values, strict=True)
-            ]
-
-        totals = bl.loop(first, stop, [rows.identity(step.op, step.element) for step in steps], fold)
+            for step, total, value in zip(steps, totals, values, strict=True):
+                total.value = rows.combine(step.op, total.value, rows.fold_in_thread(step.op, value, at))
         return {
-            position: rows.fold_across_threads(step.op, total, self._at)
+            position: rows.fold_across_threads(step.op, total.value, self._at)
             for position, step, total in zip(section.formula.reductions, steps, totals, strict=True)
         }
 
@@ -110,7 +109,7 @@ class _Block:
             place = number
             if axis != axes[0]:
                 count = self._parameters.tile_counts[axis]
-                place, number = number % count, number / count
+                place, number = number % count, number // count
             origin[axis] = place.cast(Element.I32) * self._section.tile.shape[axis]
         return replace(self._at, origin=origin)
 
@@ -129,9 +128,7 @@ class _Block:
             else:
                 assert isinstance(parameter, bl.Value)
                 values[position] = parameter.cast(operand).broadcast(self._rows.lanes)
-        for (position, load), value in zip(
-            loads.items(), inbox.receive(list(loads.values()), at), strict=True
-        ):
+        for (position, load), value in zip(loads.items(), inbox.receive(list(loads.values())), strict=True):
             values[position] = value.cast(load.transfer.element)
         return values
 
@@ -139,8 +136,10 @@ class _Block:
         self, transfer: Transfer, tensor: Parameter, at: Position | None = None
     ) -> transfers.Operand:
         assert isinstance(tensor, tma.Descriptor | StridedArray)
-        shared = transfer.shared
-        memory = self._module.allocate_shared(shared.bytes, swizzled=bool(shared.swizzle)) if shared else None
+        memory = None
+        if shared := transfer.shared:
+            boxes = (1 << len(shared.box_steps), *shared.box)
+            memory = bl.shared(boxes, stored_as(transfer.element), swizzle=shared.swizzle)
         layout = self._rows.layout if self._section.per_row(transfer) else self._section.layout
         return transfers.Operand(transfer, tensor, memory, at or self._at, layout)
 
@@ -148,8 +147,8 @@ class _Block:
         if self._section.mode is not Mode.SPLIT:
             return self._parameters.stores
         # Each split has its own copy of the result, one after the other.
-        sizes = (self._parameters.extents[axis].to_index() for axis in self._section.block_axes)
-        start = functools.reduce(operator.mul, sizes, self._split.to_index())
+        sizes = (index(self._parameters.extents[axis]) for axis in self._section.block_axes)
+        start = functools.reduce(operator.mul, sizes, index(self._split))
         targets = []
         for target in self._parameters.stores:
             assert isinstance(target, StridedArray)

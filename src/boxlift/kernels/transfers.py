@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from boxlift import language as bl
 from boxlift.kernels.fragments import Fragment, Position
-from boxlift.kernels.signature import StridedArray, stored_as
+from boxlift.kernels.signature import StridedArray
 from boxlift.language import mbarrier, tma
+from boxlift.language.tiles import flat
 from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout
 from boxlift.plan.sections import Pointer, Route, Transfer
@@ -16,7 +17,8 @@ from boxlift.plan.sections import Pointer, Route, Transfer
 class Operand:
     transfer: Transfer
     tensor: tma.Descriptor | StridedArray
-    memory: bl.SharedBuffer | None
+    memory: bl.Tile | None
+    """Its boxes, along the first axis."""
     at: Position
     layout: ThreadLayout
 
@@ -40,15 +42,15 @@ class Operand:
     @property
     def in_shared(self) -> tuple[bl.Array, SharedLayout]:
         assert self.memory is not None and self.transfer.shared is not None
-        return self.memory.array(stored_as(self.transfer.element)), self.transfer.shared
+        return flat(self.memory), self.transfer.shared
 
-    def boxes(self) -> Iterator[tuple[tma.Descriptor, list[bl.Value], tma.Box]]:
+    def boxes(self) -> Iterator[tuple[tma.Descriptor, tuple[bl.Value | int, ...], bl.Tile]]:
         """The map, the coordinates (outermost first) and the shared memory of each copy."""
         shared = self.transfer.shared
         assert isinstance(self.tensor, tma.Descriptor) and self.memory is not None and shared is not None
         for number, start in enumerate(bits.span(shared.box_steps)):
             corner = [self.at.origin[a] + self.at.tile.coordinate(start, a) for a in self.transfer.axes]
-            yield self.tensor, corner or [bl.index(0)], self.tensor.box_in(self.memory, number)
+            yield self.tensor, tuple(corner) or (0,), self.memory[number]
 
 
 @dataclass(frozen=True)
@@ -62,19 +64,19 @@ class Inbox:
     parity: bl.Value | int = 0
 
     @classmethod
-    def for_reuse(cls, operands: Sequence[object], at: Position) -> "Inbox":
+    def for_reuse(cls, operands: Sequence[object]) -> "Inbox":
         if not any(isinstance(operand, Transfer) and operand.route is Route.TMA for operand in operands):
             return cls(reused=True)
         barrier = mbarrier.create()
-        with bl.when(at.thread.equals(0)):
+        with bl.one_thread():
             _initialize(barrier)
         bl.sync_threads()
         return cls(reused=True, barrier=barrier)
 
-    def receive(self, loads: Sequence[Operand], at: Position) -> list[bl.Value]:
+    def receive(self, loads: Sequence[Operand]) -> list[bl.Value]:
         """Starts every load before it waits for any."""
         copied, staged = _on(Route.TMA, loads), _on(Route.STAGED, loads)
-        barrier = self._start_copies(copied, at) if copied else None
+        barrier = self._start_copies(copied) if copied else None
         fetched = [
             [] if operand.transfer.route is Route.TMA else operand.moving.read_global(*operand.in_global)
             for operand in loads
@@ -97,9 +99,9 @@ class Inbox:
             _release(copied, staged)
         return values
 
-    def _start_copies(self, copied: Sequence[Operand], at: Position) -> mbarrier.Barrier:
+    def _start_copies(self, copied: Sequence[Operand]) -> mbarrier.Barrier:
         barrier = self.barrier or mbarrier.create()
-        with bl.when(at.thread.equals(0)):
+        with bl.one_thread():
             if not self.reused:
                 _initialize(barrier)
             barrier.arrive_expecting(sum(operand.in_shared[1].bytes for operand in copied))
@@ -112,7 +114,7 @@ class Inbox:
         return barrier
 
 
-def send_out(stores: Sequence[Operand], results: Sequence[bl.Value], at: Position) -> None:
+def send_out(stores: Sequence[Operand], results: Sequence[bl.Value]) -> None:
     for operand, result in zip(stores, results, strict=True):
         if operand.transfer.route is Route.DIRECT:
             operand.moving.write_global(*operand.in_global, operand.moving.scatter(result))
@@ -121,7 +123,7 @@ def send_out(stores: Sequence[Operand], results: Sequence[bl.Value], at: Positio
     copied, staged = _on(Route.TMA, stores), _on(Route.STAGED, stores)
     _release(copied, staged)
     if copied:
-        with bl.when(at.thread.equals(0)):
+        with bl.one_thread():
             for operand in copied:
                 for descriptor, corner, box in operand.boxes():
                     tma.store(descriptor, corner, box)
@@ -129,9 +131,9 @@ def send_out(stores: Sequence[Operand], results: Sequence[bl.Value], at: Positio
     for operand in staged:
         operand.moving.write_global(*operand.in_global, operand.moving.read_shared(*operand.in_shared))
     if copied:
-        with bl.when(at.thread.equals(0)):
+        with bl.one_thread():
             # The block's shared memory must outlive the copies' reads of it.
-            tma.wait_until_stores_are_read()
+            tma.wait_stores()
 
 
 def _on(route: Route, operands: Sequence[Operand]) -> list[Operand]:
@@ -146,6 +148,6 @@ def _initialize(barrier: mbarrier.Barrier) -> None:
 def _release(copied: Sequence[Operand], staged: Sequence[Operand]) -> None:
     """Hands these operands' shared memory over to the copies and threads that use it next."""
     if copied:
-        tma.fence_shared()
+        tma.fence()
     if copied or staged:
         bl.sync_threads()

@@ -1,38 +1,77 @@
-"""Typed Python functions that build a kernel's IR, and the host code that launches it. Private for now."""
+"""Write a Hopper kernel as a Python function. docs/language.md lists what is public."""
 
-from boxlift.language.control import block_index, butterfly, either, loop, sync_threads, thread_index, when
-from boxlift.language.memory import Array, SharedBuffer
-from boxlift.language.module import Module
-from boxlift.language.values import (
-    Value,
-    ceil_div,
-    concatenate,
-    constant,
-    index,
-    math,
-    maximum,
-    minimum,
-    select,
+from boxlift.hopper.elements import Element
+from boxlift.language import mbarrier, tma, wgmma
+from boxlift.language.control import Variable, loop, when
+from boxlift.language.launching import Kernel, kernel
+from boxlift.language.memory import Array
+from boxlift.language.pipeline import Pipeline
+from boxlift.language.threads import (
+    block_index,
+    butterfly,
+    cluster_rank,
+    grid_size,
+    one_thread,
+    printf,
+    sync_cluster,
+    sync_threads,
+    sync_warpgroup,
+    thread_index,
+    warp_index,
+    warps,
 )
+from boxlift.language.tiles import Tile, shared
+from boxlift.language.tma import Descriptor
+from boxlift.language.values import Value, ceil_div, concatenate, constant, math, maximum, minimum, select
+
+f16, bf16, f32, f64 = Element.F16, Element.BF16, Element.F32, Element.F64
+i8, i16, i32, i64 = Element.I8, Element.I16, Element.I32, Element.I64
+u8, u16, u32, u64 = Element.U8, Element.U16, Element.U32, Element.U64
 
 __all__ = [
     "Array",
-    "Module",
-    "SharedBuffer",
+    "Descriptor",
+    "Kernel",
+    "Pipeline",
+    "Tile",
     "Value",
+    "Variable",
+    "bf16",
     "block_index",
     "butterfly",
     "ceil_div",
+    "cluster_rank",
     "concatenate",
     "constant",
-    "either",
-    "index",
+    "f16",
+    "f32",
+    "f64",
+    "grid_size",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "kernel",
     "loop",
     "math",
     "maximum",
+    "mbarrier",
     "minimum",
+    "one_thread",
+    "printf",
     "select",
+    "shared",
+    "sync_cluster",
     "sync_threads",
+    "sync_warpgroup",
     "thread_index",
+    "tma",
+    "u8",
+    "u16",
+    "u32",
+    "u64",
+    "warp_index",
+    "warps",
+    "wgmma",
     "when",
 ]

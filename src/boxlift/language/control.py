@@ -1,84 +1,111 @@
-"""Threads, blocks and branches."""
+"""Loops and branches, and the variables that carry values through them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import ast
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from xdsl.ir import Region
+from xdsl.ir import Block, Region
 
-from boxlift.dialects import gpu, scf
+from boxlift.dialects import scf
 from boxlift.hopper.elements import Element
-from boxlift.hopper.limits import WARP_THREADS
-from boxlift.language.builder import emit, entered, nested_scope, pure
-from boxlift.language.values import Value, concatenate, constant
+from boxlift.language.builder import Cell, Scope, current, emit, located, mistake
+from boxlift.language.tracing_traps import Body
+from boxlift.language.values import Number, Value, as_value, assignable, common, integer
 
 
-def thread_index() -> Value:
-    return Value(pure("thread", gpu.ThreadIdOp), Element.I64).cast(Element.U32)
+class Variable:
+    """A value that can be assigned to in a loop or a branch. Each thread has its own."""
+
+    def __init__(self, initial: Value | Number) -> None:
+        self._initial = as_value(initial)
+        self._cell = new_cell(self._initial)
+
+    @property
+    def value(self) -> Value:
+        return replace(self._initial, ssa=self._cell.ssa)
+
+    @value.setter
+    def value(self, new: Value | Number) -> None:
+        self._cell.ssa = assignable(new, self._initial).ssa
 
 
-def block_index() -> Value:
-    return Value(pure("block", gpu.BlockIdOp), Element.I64).cast(Element.U32)
+def new_cell(initial: Value | Cell) -> Cell:
+    cell = Cell(initial.ssa)
+    current().scope.cells.append(cell)
+    return cell
 
 
-def sync_threads() -> None:
-    """Waits for every thread of the block, and orders their ordinary memory accesses."""
-    emit(gpu.BarrierOp())
-
-
-def butterfly(vector: Value, lane_mask: int) -> Value:
-    """Trades 32- or 64-bit elements with the lane `lane ^ lane_mask`. The whole warp takes part."""
-    mask, width = (constant(number, Element.I32).ssa for number in (lane_mask, WARP_THREADS))
-
-    def traded(word: Value) -> Value:
-        return replace(word, ssa=emit(gpu.ShuffleOp("xor", word.ssa, mask, width)).result).broadcast(1)
-
-    words = vector.bitcast(Element.I32)
-    return concatenate([traded(words[i]) for i in range(words.lanes or 0)]).bitcast(vector.element)
-
-
-def loop(
-    start: Value,
-    stop: Value,
-    initial: Sequence[Value],
-    body: Callable[[Value, Sequence[Value]], Sequence[Value]],
-) -> list[Value]:
-    """Calls `body(i, values)` for `start <= i < stop`, each time with what it returned the time before."""
-    with entered(nested_scope()) as block:
-        counter, *carried = (
-            replace(value, ssa=block.insert_arg(value.ssa.type, place))
-            for place, value in enumerate([start, *initial])
-        )
-        emit(scf.YieldOp(*(value.ssa for value in body(counter, carried))))
-    op = emit(
-        scf.ForOp(start.ssa, stop.ssa, start.like(1).ssa, [value.ssa for value in initial], Region(block))
-    )
-    return [replace(value, ssa=result) for value, result in zip(initial, op.results, strict=True)]
+def loop(start: Value | int, stop: Value | int | None = None, step: Value | int = 1) -> Iterator[Value]:
+    """Like `range`, but runs in the kernel, and traces its body once. The step is positive."""
+    if stop is None:
+        start, stop = 0, start
+    if not isinstance(step, Value) and step <= 0:
+        raise mistake(f"a loop's step must be positive, got {step}")
+    bounds = common(*(integer(bound, "a loop's bound") for bound in (start, stop, step)))
+    builder, body = current(), Body(ast.For)
+    initial = {cell: cell.ssa for cell in builder.scope.cells}
+    scope = builder.open()
+    counter = replace(bounds[0], ssa=scope.block.insert_arg(bounds[0].ssa.type, 0))
+    # Which cells the body assigns to is known only afterwards, so all get an argument at first.
+    arguments = {cell: scope.block.insert_arg(cell.ssa.type, len(scope.block.args)) for cell in initial}
+    for cell, argument in arguments.items():
+        cell.ssa = argument
+    yield counter
+    body.end()
+    changed = [cell for cell, argument in arguments.items() if cell.ssa is not argument]
+    emit(scf.YieldOp(*(cell.ssa for cell in changed)))
+    builder.close(scope)
+    for cell, argument in arguments.items():
+        if cell not in changed:
+            cell.ssa = initial[cell]
+            argument.replace_all_uses_with(cell.ssa)
+            scope.block.erase_arg(argument)
+    lower, upper, stride = (bound.ssa for bound in bounds)
+    op = emit(scf.ForOp(lower, upper, stride, [initial[cell] for cell in changed], Region(scope.block)))
+    for cell, result in zip(changed, op.results, strict=True):
+        cell.ssa = result
 
 
 @contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
-    """Runs the body in the threads where the condition holds. `True` needs no branch."""
-    if not isinstance(condition, Value):
-        assert condition, "Python cannot skip the body of a `with`"
+    """Runs the body in the threads where the condition holds."""
+    if condition is True:
         yield
         return
-    with entered(nested_scope()) as body:
+    with branch(condition):
         yield
-        emit(scf.YieldOp())
-    emit(scf.IfOp(condition.ssa, [], Region(body)))
+
+
+@contextmanager
+def branch(condition: Value | bool) -> Iterator[Scope]:
+    truth = as_value(condition).cast(Element.BOOL)
+    if truth.lanes is not None:
+        raise mistake(f"a branch needs a scalar condition, got {truth.lanes} lanes: use `select` on vectors")
+    builder, body = current(), Body(ast.With)
+    before = {cell: cell.ssa for cell in builder.scope.cells}
+    scope = builder.open()
+    yield scope
+    body.end()
+    changed = [cell for cell, old in before.items() if cell.ssa is not old]
+    emit(scf.YieldOp(*(cell.ssa for cell in changed)))
+    builder.close(scope)
+    skipped = Region(Block([located(scf.YieldOp(*map(before.__getitem__, changed)))]) if changed else ())
+    op = emit(scf.IfOp(truth.ssa, [cell.ssa.type for cell in changed], Region(scope.block), skipped))
+    for cell, result in zip(changed, op.results, strict=True):
+        cell.ssa = result
 
 
 def either(condition: Value | bool, if_true: Callable[[], Value], if_false: Callable[[], Value]) -> Value:
-    """Unlike `select`, runs only the side that is chosen."""
+    """Unlike `select`, runs only the side that is chosen. Neither side may assign to a variable."""
     if not isinstance(condition, Value):
         return if_true() if condition else if_false()
-    regions = []
+    builder, regions = current(), []
     for side in if_true, if_false:
-        with entered(nested_scope()) as body:
-            value = side()
-            emit(scf.YieldOp(value.ssa))
-        regions.append(Region(body))
-    return replace(
-        value, ssa=emit(scf.IfOp(condition.ssa, [value.ssa.type], regions[0], regions[1])).results[0]
-    )
+        scope = builder.open()
+        value = side()
+        emit(scf.YieldOp(value.ssa))
+        builder.close(scope)
+        regions.append(Region(scope.block))
+    op = emit(scf.IfOp(condition.ssa, [value.ssa.type], regions[0], regions[1]))
+    return replace(value, ssa=op.results[0])

@@ -1,42 +1,95 @@
 """Barriers in shared memory, which count both arrivals and the bytes of copies."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+import operator
+from dataclasses import dataclass, replace
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import i32
 from xdsl.ir import SSAValue
 
 from boxlift.dialects import nvgpu, nvvm
 from boxlift.hopper.elements import Element
-from boxlift.language.builder import emit
-from boxlift.language.values import Value, constant, index
+from boxlift.hopper.limits import MBARRIER_BYTES
+from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
+from boxlift.language.builder import current, emit, mistake
+from boxlift.language.values import Value, as_value, index, integer
 
+__all__ = ["Barrier", "create", "fence_init"]
+
+MAX_BARRIERS = SWIZZLE_PERIOD_BYTES // MBARRIER_BYTES
+"""They lie ahead of the tiles, which start on the next period of the swizzle."""
 _SUSPEND_NANOSECONDS = 10_000_000
 """How long one try may sleep. A wait tries again until the phase is over."""
+# LLVM 19 has no op for an arrival in another block.
+_REMOTE_ARRIVAL = (
+    "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, $1; "
+    "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Barrier:
-    group: SSAValue
-    number: SSAValue
+    """One barrier, or a row of them to be indexed. A phase ends when all its arrivals and bytes are in."""
 
-    def init(self, *, arrivals: int) -> None:
-        emit(nvgpu.MBarrierInitOp(self.group, self.number, index(arrivals).ssa))
+    _group: SSAValue
+    _count: int
+    _number: Value | int | None = None
 
-    def arrive_expecting(self, byte_count: int) -> None:
+    def __getitem__(self, number: Value | int) -> Barrier:
+        number = integer(number, "a barrier's index")
+        if self._number is not None:
+            raise mistake("this is one barrier already")
+        if isinstance(number, int) and not 0 <= number < self._count:
+            raise mistake(f"there are barriers 0 to {self._count - 1}, got the index {number}")
+        return replace(self, _number=number)
+
+    def init(self, *, arrivals: Value | int) -> None:
+        """Sets how many arrivals end a phase. On a row, for all of them. One thread calls this."""
+        for barrier in [self] if self._number is not None else map(self.__getitem__, range(self._count)):
+            emit(nvgpu.MBarrierInitOp(*operands(barrier), index(integer(arrivals, "a count")).ssa))
+
+    def arrive(self, *, block: Value | int | None = None) -> None:
+        """Arrives once. `block` is the rank of the block in the cluster whose barrier is meant."""
+        if block is None:
+            emit(nvgpu.MBarrierArriveOp(*operands(self)))
+            return
+        address = emit(nvgpu.MBarrierGetOp.create(operands=operands(self), result_types=[i32])).address
+        rank = as_value(integer(block, "a rank")).cast(Element.I32).ssa
+        emit(llvm.InlineAsmOp(_REMOTE_ARRIVAL, "r,r,~{memory}", [address, rank], has_side_effects=True))
+
+    def arrive_expecting(self, byte_count: Value | int) -> None:
         """Arrives once, and keeps the phase open until copies have brought this many bytes."""
-        emit(nvgpu.MBarrierArriveExpectTxOp(self.group, self.number, index(byte_count).ssa))
+        emit(nvgpu.MBarrierArriveExpectTxOp(*operands(self), index(integer(byte_count, "a count")).ssa))
 
     def wait(self, *, parity: Value | int) -> None:
-        """Waits for the phase of this parity to end. The first has parity 0."""
-        phase = parity.cast(Element.BOOL) if isinstance(parity, Value) else constant(parity, Element.BOOL)
-        ticks = index(_SUSPEND_NANOSECONDS)
-        emit(nvgpu.MBarrierTryWaitParityOp(self.group, self.number, phase.ssa, ticks.ssa))
+        """Waits for the phase of this parity to end. Phases count from 0; only the lowest bit is read."""
+        phase = as_value(integer(parity, "a parity") & 1).cast(Element.BOOL)
+        emit(nvgpu.MBarrierTryWaitParityOp(*operands(self), phase.ssa, index(_SUSPEND_NANOSECONDS).ssa))
 
 
-def create() -> Barrier:
-    return Barrier(emit(nvgpu.MBarrierCreateOp()).results[0], index(0).ssa)
+def create(count: int = 1) -> Barrier:
+    """A row of barriers. They need `init`, and then a `sync_threads` before any other thread uses them."""
+    builder = current()
+    builder.barrier_count += operator.index(count)
+    if count < 1 or builder.barrier_count > MAX_BARRIERS:
+        raise mistake(
+            f"a kernel has 1 to {MAX_BARRIERS} barriers, but {count} here make {builder.barrier_count}"
+        )
+    return Barrier(emit(nvgpu.MBarrierCreateOp(count)).results[0], count)
 
 
 def fence_init() -> None:
     """Lets copies see this thread's `init`s. CUTLASS uses one fence, older CUDA guides the other."""
     emit(nvvm.FenceMbarrierInitOp())
     emit(nvvm.FenceProxyOp())
+
+
+def operands(barrier: Barrier) -> tuple[SSAValue, SSAValue]:
+    """The group and the index, as the `nvgpu` ops take them."""
+    if not isinstance(barrier, Barrier):
+        raise mistake(f"expected a barrier, got {type(barrier).__name__}")
+    if barrier._number is None and barrier._count > 1:
+        raise mistake(f"this is a row of {barrier._count} barriers: index it to pick one")
+    return barrier._group, index(0 if barrier._number is None else barrier._number).ssa

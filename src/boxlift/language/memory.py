@@ -1,58 +1,77 @@
-"""Global and shared memory."""
+"""Arrays in global memory, and the loads and stores that they have in common with shared tiles."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from xdsl.dialects.builtin import MemRefType, VectorType
 from xdsl.ir import SSAValue
 
-from boxlift.dialects import gpu, memref, vector
+from boxlift.dialects import vector
 from boxlift.hopper.elements import Element
-from boxlift.language.builder import emit, pure
-from boxlift.language.values import Value, index, scalar_type
+from boxlift.hopper.limits import MAX_ACCESS_BYTES
+from boxlift.language.builder import emit, mistake
+from boxlift.language.types import scalar_type, shaped, stored_as
+from boxlift.language.values import Number, Value, constant, index, integer
+
+Index = Value | int | tuple[Value | int, ...]
 
 
-@dataclass(frozen=True)
-class Array:
-    """Flat memory. A load or store is one instruction, so its address must be aligned to its whole size."""
+def indices(at: Index | Sequence[Value | int]) -> list[Value | int]:
+    return [integer(each, "an index") for each in (at if isinstance(at, Sequence) else [at])]
+
+
+class Memory(ABC):
+    element: Element
+
+    @abstractmethod
+    def _address(self, at: Sequence[Value | int], lanes: int) -> tuple[SSAValue, SSAValue]:
+        """A flat memref, and the index into it."""
+
+    def load(self, at: Index, lanes: int) -> Value:
+        """Neighbours along the last axis, in one instruction. Their address is a multiple of their size."""
+        stored, size = stored_as(self.element), self._access_bytes(lanes)
+        buffer, offset = self._address(indices(at), lanes)
+        op = emit(vector.LoadOp(buffer, [offset], shaped(scalar_type(stored), lanes), alignment=size))
+        return Value(op.results[0], stored, lanes).cast(self.element)
+
+    def store(self, at: Index, value: Value | Number) -> None:
+        """The inverse of `load`. It casts the value to the memory's type."""
+        cast = value.cast(self.element) if isinstance(value, Value) else constant(value, self.element)
+        lanes = cast.lanes or 1
+        size, stored = self._access_bytes(lanes), (cast if cast.lanes else cast.broadcast(1))
+        buffer, offset = self._address(indices(at), lanes)
+        emit(vector.StoreOp(stored.cast(stored_as(self.element)).ssa, buffer, [offset], alignment=size))
+
+    def __setitem__(self, at: Index, value: Value | Number) -> None:
+        self.store(at, value)
+
+    def _access_bytes(self, lanes: int) -> int:
+        size = lanes * self.element.bytes
+        if size.bit_count() != 1 or not 0 < size <= MAX_ACCESS_BYTES:
+            raise mistake(
+                f"one access moves a power of two of bytes up to {MAX_ACCESS_BYTES}, "
+                f"but {lanes} lanes of {self.element} are {size}"
+            )
+        return size
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Memory):
+    """A NumPy array or a torch tensor, as the kernel sees it. Indices are not checked against its shape."""
 
     ssa: SSAValue
     element: Element
+    shape: tuple[Value, ...] = ()
+    strides: tuple[Value | int, ...] = (1,)
+    """In elements."""
 
-    def load(self, offset: Value, lanes: int) -> Value:
-        result = VectorType(scalar_type(self.element), [lanes])
-        op = vector.LoadOp(self.ssa, [offset.to_index().ssa], result, alignment=lanes * self.element.bytes)
-        return Value(emit(op).results[0], self.element, lanes)
+    def __getitem__(self, at: Index) -> Value:
+        return self.load(at, 1)[0]
 
-    def store(self, offset: Value, value: Value) -> None:
-        alignment = (value.lanes or 1) * self.element.bytes
-        emit(vector.StoreOp(value.ssa, self.ssa, [offset.to_index().ssa], alignment=alignment))
-
-
-@dataclass(frozen=True)
-class StridedArgument:
-    """A host function's view of global memory, whose innermost axis is contiguous."""
-
-    ssa: SSAValue
-    element: Element
-
-
-@dataclass(frozen=True)
-class SharedBuffer:
-    """Bytes of a block's dynamic shared memory."""
-
-    start: int
-    bytes: int
-
-    def array(self, element: Element) -> Array:
-        return Array(self.view(shared_type(element, [self.bytes // element.bytes])), element)
-
-    def view(self, view_type: MemRefType[Any], offset_bytes: int = 0) -> SSAValue:
-        everything = pure("shared", gpu.DynamicSharedMemoryOp)
-        shift = index(self.start + offset_bytes).ssa
-        return pure((shift, view_type), lambda: memref.ViewOp(everything, shift, [], view_type))
-
-
-def shared_type(element: Element, shape: Sequence[int]) -> MemRefType[Any]:
-    return MemRefType(scalar_type(element), shape, memory_space=gpu.WORKGROUP)
+    def _address(self, at: Sequence[Value | int], lanes: int) -> tuple[SSAValue, SSAValue]:
+        if len(at) != len(self.strides):
+            raise mistake(f"this array needs {len(self.strides)} indices, got {len(at)}")
+        if lanes > 1 and not (at and isinstance(self.strides[-1], int)):
+            raise mistake("a vector access needs an array whose last axis is contiguous")
+        offset = sum(index(each) * stride for each, stride in zip(at, self.strides, strict=True))
+        return self.ssa, index(offset).ssa

@@ -1,6 +1,6 @@
 """A kernel together with the host function that launches it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -8,25 +8,30 @@ from typing import TypeVar
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    FloatTF32Type,
     IndexType,
+    IntegerAttr,
     MemRefType,
     ModuleOp,
     StridedLayoutAttr,
     SymbolRefAttr,
     UnitAttr,
+    UnrankedMemRefType,
+    i32,
 )
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
-from boxlift.dialects import gpu
+from boxlift.dialects import gpu, memref, nvgpu
 from boxlift.dialects.text import print_module
 from boxlift.hopper.elements import Element
-from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
 from boxlift.hopper.recipe import Recipe
-from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
-from boxlift.language.builder import Scope, emit, entered, located
-from boxlift.language.memory import Array, SharedBuffer, StridedArgument
+from boxlift.language.builder import Builder, Scope, emit, entered, located
+from boxlift.language.memory import Array
+from boxlift.language.threads import entry_registers
+from boxlift.language.tiles import shared_type
 from boxlift.language.tma import Descriptor
-from boxlift.language.values import Value, constant, index, scalar_type
+from boxlift.language.types import scalar_type, stored_as
+from boxlift.language.values import Value, constant, index
 from boxlift.lowering import compile_module
 
 Passed = TypeVar("Passed", Value, Array, Descriptor)
@@ -37,19 +42,18 @@ _KERNELS = "kernels"
 class Module:
     """Code goes to whichever of `host()` and `kernel()` was entered last. It ends with `launch`."""
 
-    def __init__(self, name: str, *, threads: int) -> None:
+    def __init__(self, name: str, *, threads: int, cluster: int = 1, checking: bool = False) -> None:
         self._name = name
-        self._threads = threads
-        self._host, self._kernel = Scope(Block()), Scope(Block())
+        self._builder = Builder(threads, cluster, checking)
+        self._host, self._kernel = Scope(range(0)), Scope(range(threads))
         self._passed: list[SSAValue] = []
-        self._shared_in_use = self._shared_bytes = 0
         self._op = ModuleOp([], {"gpu.container_module": UnitAttr()})
 
-    def host(self) -> AbstractContextManager[Block]:
-        return entered(self._host)
+    def host(self) -> AbstractContextManager[None]:
+        return entered(self._builder, self._host)
 
-    def kernel(self) -> AbstractContextManager[Block]:
-        return entered(self._kernel)
+    def kernel(self) -> AbstractContextManager[None]:
+        return entered(self._builder, self._kernel)
 
     def index_argument(self) -> Value:
         return Value(_append_argument(self._host.block, IndexType()), Element.I64)
@@ -58,36 +62,44 @@ class Module:
         return Value(_append_argument(self._host.block, scalar_type(element)), element)
 
     def array_argument(self, element: Element) -> Array:
-        return Array(
-            _append_argument(self._host.block, MemRefType(scalar_type(element), [DYNAMIC_INDEX])), element
-        )
+        flat = MemRefType(scalar_type(stored_as(element)), [DYNAMIC_INDEX])
+        return Array(_append_argument(self._host.block, flat), element)
 
-    def strided_argument(self, element: Element, rank: int) -> StridedArgument:
-        layout = StridedLayoutAttr([*[None] * (rank - 1), 1])
-        view_type = MemRefType(scalar_type(element), [DYNAMIC_INDEX] * rank, layout)
-        return StridedArgument(_append_argument(self._host.block, view_type), element)
+    def map_argument(
+        self,
+        element: Element,
+        box: Sequence[int],
+        *,
+        swizzle: int = 0,
+        l2_promotion: int = 0,
+        fill: str = "zero",
+        rounds_to_tf32: bool = False,
+    ) -> Descriptor:
+        """Takes a view whose innermost axis is contiguous, and encodes a tensor map over it."""
+        scalar, rank = FloatTF32Type() if rounds_to_tf32 else scalar_type(stored_as(element)), len(box)
+        view_type = MemRefType(scalar, [DYNAMIC_INDEX] * rank, StridedLayoutAttr([*[None] * (rank - 1), 1]))
+        view = _append_argument(self._host.block, view_type)
+        unranked = emit(memref.CastOp(view, UnrankedMemRefType.from_type(scalar)))
+        map_type = nvgpu.TensorMapDescriptorType(
+            shared_type(scalar, box), swizzle=swizzle, l2_promotion=l2_promotion, fill=fill
+        )
+        op = emit(nvgpu.TmaCreateDescriptorOp(unranked, [index(size).ssa for size in box], map_type))
+        return Descriptor(op.results[0], element, tuple(box), swizzle)
 
     def parameter(self, value: Passed) -> Passed:
         """Passes a host value to the kernel, and gives it as the kernel sees it."""
         self._passed.append(value.ssa)
         return replace(value, ssa=_append_argument(self._kernel.block, value.ssa.type))
 
-    def allocate_shared(self, byte_count: int, *, swizzled: bool = False) -> SharedBuffer:
-        """Aligned for TMA, and if `swizzled`, to the pattern's period."""
-        alignment = SWIZZLE_PERIOD_BYTES if swizzled else TMA_SHARED_ALIGNMENT_BYTES
-        start = self._shared_in_use + -self._shared_in_use % alignment
-        self._shared_in_use = start + byte_count
-        self._shared_bytes = max(self._shared_bytes, self._shared_in_use)
-        return SharedBuffer(start, byte_count)
-
     @contextmanager
     def shared_scope(self) -> Iterator[None]:
-        """Shared memory that is allocated inside is free again afterwards."""
-        in_use = self._shared_in_use
+        """Tiles that are allocated inside are free again afterwards."""
+        in_use = self._builder.shared_in_use
         yield
-        self._shared_in_use = in_use
+        self._builder.shared_in_use = in_use
 
-    def launch(self, *, blocks: Value) -> None:
+    def launch(self, *grid: Value) -> None:
+        builder = self._builder
         with self.kernel():
             emit(gpu.ReturnOp())
         with self.host():
@@ -95,14 +107,18 @@ class Module:
             emit(
                 gpu.LaunchFuncOp(
                     SymbolRefAttr(_KERNELS, [self._name]),
-                    [blocks.ssa, one, one],
-                    [index(self._threads).ssa, one, one],
+                    [*(blocks.ssa for blocks in grid), one, one][:3],
+                    [index(builder.threads).ssa, one, one],
                     self._passed,
-                    dynamic_shared_bytes=constant(self._shared_bytes, Element.I32).ssa,
+                    dynamic_shared_bytes=constant(builder.shared_bytes, Element.I32).ssa,
+                    cluster=[index(builder.cluster).ssa, one, one] if builder.cluster > 1 else (),
                 )
             )
             emit(func.ReturnOp())
-        kernel = gpu.FuncOp(self._name, Region(self._kernel.block), known_block_size=[self._threads, 1, 1])
+        kernel = gpu.FuncOp(self._name, Region(self._kernel.block), known_block_size=[builder.threads, 1, 1])
+        if builder.sets_registers:
+            # ptxas ignores setmaxnreg unless it knows the count at the entry.
+            kernel.attributes["nvvm.maxnreg"] = IntegerAttr(entry_registers(builder.threads), i32)
         host = func.FuncOp("launch", (self._host.block.arg_types, ()), Region(self._host.block))
         self._op.body.block.add_ops([located(gpu.ModuleOp(_KERNELS, [located(kernel)])), located(host)])
 
@@ -111,7 +127,7 @@ class Module:
 
     def compile(self) -> tuple[str, Recipe]:
         """The PTX and how to launch it. This consumes the module."""
-        compiled = compile_module(self._op)
+        compiled = compile_module(self._op, verify=self._builder.checking)
         (recipe,) = compiled.recipes
         return compiled.ptx, recipe
 

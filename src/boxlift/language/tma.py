@@ -1,74 +1,130 @@
 """Tile copies between global and shared memory. Boxes and coordinates run outermost first."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from xdsl.dialects.builtin import UnrankedMemRefType
+from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import SSAValue
 
-from boxlift.dialects import memref, nvgpu, nvvm
+from boxlift.dialects import nvgpu, nvvm
 from boxlift.hopper.elements import Element
-from boxlift.language.builder import emit
-from boxlift.language.mbarrier import Barrier
-from boxlift.language.memory import SharedBuffer, StridedArgument, shared_type
-from boxlift.language.values import Value, index, scalar_type
+from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
+from boxlift.language import mbarrier
+from boxlift.language.builder import emit, mistake
+from boxlift.language.memory import Index, indices
+from boxlift.language.tiles import Tile, allocate, as_memref
+from boxlift.language.values import Value, as_value, index, integer
+
+__all__ = ["Descriptor", "commit_stores", "fence", "load", "prefetch", "store", "wait_stores"]
 
 
-@dataclass(frozen=True)
-class Box:
-    """The shared memory of one copy."""
-
-    ssa: SSAValue
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Descriptor:
+    """A `TensorMap`, as the kernel sees it."""
+
     ssa: SSAValue
     element: Element
     box: tuple[int, ...]
+    swizzle: int
+    shape: tuple[Value, ...] = ()
+    """The tensor's."""
 
-    def box_in(self, buffer: SharedBuffer, number: int = 0) -> Box:
-        """One of the boxes that lie end to end in `buffer`."""
-        offset_bytes = number * math.prod(self.box) * self.element.bytes
-        return Box(buffer.view(shared_type(self.element, self.box), offset_bytes))
-
-
-def describe(source: StridedArgument, box: Sequence[int], *, swizzle: int = 0) -> Descriptor:
-    """Encodes a tensor map. This is host code."""
-    unranked = emit(memref.CastOp(source.ssa, UnrankedMemRefType.from_type(scalar_type(source.element))))
-    map_type = nvgpu.TensorMapDescriptorType(shared_type(source.element, box), swizzle=swizzle)
-    op = emit(nvgpu.TmaCreateDescriptorOp(unranked, [index(size).ssa for size in box], map_type))
-    return Descriptor(op.results[0], source.element, tuple(box))
+    def tile(self, count: int | None = None) -> Tile:
+        """Allocates shared memory for one box, or for `count` of them along a new first axis."""
+        return allocate(self.box, self.element, self.swizzle, count)
 
 
 def prefetch(descriptor: Descriptor) -> None:
+    """Fetches the map itself into a cache, ahead of its first copy."""
     emit(nvgpu.TmaPrefetchDescriptorOp(descriptor.ssa))
 
 
-def load(descriptor: Descriptor, corner: Sequence[Value], box: Box, barrier: Barrier) -> None:
-    """Starts a copy that reports the box's bytes to `barrier`. Elements outside the tensor are zero."""
-    emit(nvgpu.TmaAsyncLoadOp(descriptor.ssa, _coordinates(corner), barrier.group, barrier.number, box.ssa))
+def load(
+    descriptor: Descriptor,
+    corner: Index,
+    tile: Tile,
+    barrier: mbarrier.Barrier,
+    *,
+    multicast: Value | int | None = None,
+) -> None:
+    """Starts to fill the tile from `corner` on, and reports its bytes to the barrier. One thread calls this.
+
+    `multicast` has a bit for each block of the cluster that gets the tile, and the bytes on its own barrier.
+    """
+    mask = None if multicast is None else as_value(integer(multicast, "a mask")).cast(Element.U16).ssa
+    for coordinates, box in _boxes(descriptor, corner, tile):
+        group, number = mbarrier.operands(barrier)
+        emit(nvgpu.TmaAsyncLoadOp(descriptor.ssa, coordinates, group, number, box, multicast_mask=mask))
 
 
-def store(descriptor: Descriptor, corner: Sequence[Value], box: Box) -> None:
-    """Starts a copy. Elements outside the tensor are dropped."""
-    emit(nvgpu.TmaAsyncStoreOp(box.ssa, descriptor.ssa, _coordinates(corner)))
+def store(descriptor: Descriptor, corner: Index, tile: Tile) -> None:
+    """Starts to write the tile from `corner` on, dropping what lies outside. One thread calls this."""
+    for coordinates, box in _boxes(descriptor, corner, tile):
+        emit(nvgpu.TmaAsyncStoreOp(box, descriptor.ssa, coordinates))
 
 
-def fence_shared() -> None:
-    """Orders this thread's ordinary accesses to shared memory before copies that start after a barrier."""
+def fence() -> None:
+    """Orders this thread's ordinary accesses to shared memory before later copies and wgmmas."""
     emit(nvvm.FenceProxyOp())
 
 
 def commit_stores() -> None:
+    """Closes a group over the stores that this thread has started since the last one."""
     emit(nvvm.CpAsyncBulkCommitGroupOp())
 
 
-def wait_until_stores_are_read() -> None:
-    """Waits until this thread's committed stores no longer need their shared memory."""
-    emit(nvvm.CpAsyncBulkWaitGroupOp(0, read=True))
+def wait_stores(pending: int = 0, *, written: bool = False) -> None:
+    """Waits until all but this thread's newest `pending` groups have read their tiles, or been `written`."""
+    emit(nvvm.CpAsyncBulkWaitGroupOp(pending, read=not written))
 
 
-def _coordinates(corner: Sequence[Value]) -> list[SSAValue]:
-    return [coordinate.to_index().ssa for coordinate in reversed(corner)]
+def _boxes(descriptor: Descriptor, corner: Index, tile: Tile) -> Iterator[tuple[list[SSAValue], SSAValue]]:
+    """The coordinates, innermost first, and the shared memory of each box in the tile."""
+    if not isinstance(descriptor, Descriptor) or not isinstance(tile, Tile):
+        raise mistake(
+            "a copy takes a descriptor (from a `TensorMap` argument), a corner and a tile, "
+            f"got {type(descriptor).__name__} and {type(tile).__name__}"
+        )
+    box, start = descriptor.box, indices(corner)
+    if len(start) != len(box):
+        raise mistake(f"this map has {len(box)} axes, but the corner has {len(start)} coordinates")
+    axes = _matching_axes(descriptor, tile)
+    view_type: MemRefType[Any] = descriptor.ssa.type.tensor  # type: ignore[attr-defined]
+    counts = (range(size // box[axis]) for size, axis in zip(tile.shape, axes, strict=True))
+    for numbers in itertools.product(*counts):
+        part, moved = tile, list(start)
+        for own, (axis, number) in enumerate(zip(axes, numbers, strict=True)):
+            part, moved[axis] = part.part(number, box[axis], own), moved[axis] + number * box[axis]
+        if isinstance(offset := part.placement.start, int) and offset % TMA_SHARED_ALIGNMENT_BYTES:
+            raise mistake(
+                f"SMEM-128: a box must start on a multiple of {TMA_SHARED_ALIGNMENT_BYTES} bytes of shared "
+                f"memory, but this one starts at {offset}"
+            )
+        yield [index(each).ssa for each in reversed(moved)], as_memref(part, view_type)
+
+
+def _matching_axes(descriptor: Descriptor, tile: Tile) -> list[int]:
+    """The box's axis for each of the tile's, which may leave out those of extent 1."""
+    box = descriptor.box
+    if (tile.element, tile.swizzle) != (descriptor.element, descriptor.swizzle):
+        raise mistake(
+            f"the map moves {descriptor.element} with swizzle={descriptor.swizzle}, "
+            f"but the tile holds {tile.element} with swizzle={tile.swizzle}"
+        )
+    spare = [axis for axis, size in enumerate(box) if size == 1][: max(len(box) - len(tile.shape), 0)]
+    axes = [axis for axis in range(len(box)) if axis not in spare]
+    if len(axes) != len(tile.shape) or any(size % box[a] for size, a in zip(tile.shape, axes, strict=True)):
+        raise mistake(f"a tile of shape {tile.shape} is not a whole number of boxes of {box}")
+    pitch = max(descriptor.swizzle, box[-1] * tile.element.bytes)
+    strides = zip(axes[:-1], tile.placement.strides, strict=False)
+    if tile.placement.inner != -1 or any(
+        box[axis] > 1 and stride != pitch * math.prod(box[axis + 1 : -1]) for axis, stride in strides
+    ):
+        raise mistake(
+            f"TMA lays a box of {box} out without gaps, last axis first, and this tile of shape "
+            f"{tile.shape} is laid out otherwise: it is a transpose, or its rows are wider than a box's"
+        )
+    return axes

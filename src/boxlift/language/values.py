@@ -2,93 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
-from xdsl.dialects import builtin
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, IntegerType, VectorType
+import numpy as np
+from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr
 from xdsl.ir import Attribute, SSAValue
 
 from boxlift.dialects import arith, op_class, vector
-from boxlift.errors import InputError, UnsupportedError
 from boxlift.hopper.elements import Element
-from boxlift.language.builder import pure
+from boxlift.language.builder import mistake, pure
+from boxlift.language.types import checked, promoted, scalar_type, shaped
 
 Number = bool | int | float
 
-_FLOAT_TYPES: dict[Element, Attribute] = {
-    Element.F16: builtin.f16,
-    Element.BF16: builtin.bf16,
-    Element.F32: builtin.f32,
-    Element.F64: builtin.f64,
-}
 
-
-@cache
-def scalar_type(element: Element) -> Any:
-    """MLIR's integers have no sign: a value's element picks the signed or the unsigned op."""
-    if not element.is_float:
-        return IntegerType(1 if element is Element.BOOL else 8 * element.bytes)
-    if element not in _FLOAT_TYPES:
-        raise UnsupportedError(f"kernels cannot compute on {element}")
-    return _FLOAT_TYPES[element]
-
-
-@cache
-def _shaped(scalar: Attribute, lanes: int | None) -> Any:
-    return scalar if lanes is None else VectorType(scalar, [lanes])
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Value:
-    """Operators take two values of one type, or give a Python number the other side's type.
-
-    On integers `/` and `%` round toward zero, as in C.
-    """
+    """What one thread holds: a scalar, or a vector. Python's operators work on it lane by lane."""
 
     ssa: SSAValue
     element: Element
     lanes: int | None = None
     """None for a scalar."""
 
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<{self.element}{f' x {self.lanes}' if self.lanes else ''}, known when the kernel runs>"
+
     @property
-    def is_index(self) -> bool:
+    def _is_index(self) -> bool:
         """Whether it has MLIR's `index` type, which addresses memory and is 64 bits wide."""
         return isinstance(self.ssa.type, IndexType)
 
-    def like(self, value: Value | Number) -> Value:
-        if isinstance(value, Value):
-            return value
-        if self.is_index:
-            return index(int(value))
-        scalar = constant(value, self.element)
-        return scalar if self.lanes is None else scalar.broadcast(self.lanes)
-
     def broadcast(self, lanes: int) -> Value:
-        result = _shaped(self.ssa.type, lanes)
-        return Value(
-            pure((self.ssa, result), lambda: vector.BroadcastOp(self.ssa, result)), self.element, lanes
-        )
+        """A vector with this scalar in every lane."""
+        if self.lanes is not None:
+            raise mistake(f"only a scalar can be broadcast, got a vector of {self.lanes} lanes")
+        scalar = self.cast(self.element)
+        result = shaped(scalar.ssa.type, lanes)
+        made = pure((scalar.ssa, result), lambda: vector.BroadcastOp(scalar.ssa, result))
+        return Value(made, self.element, lanes)
 
     def __getitem__(self, lane: int) -> Value:
+        self._require_lanes([lane])
         return Value(pure((self.ssa, lane), lambda: vector.ExtractOp(self.ssa, [lane])), self.element)
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[lane] for lane in range(self.lanes or 1))
 
     def take(self, lanes: Sequence[int]) -> Value:
         """A vector of these lanes, in this order."""
+        self._require_lanes(lanes)
         return self if list(lanes) == list(range(self.lanes or 0)) else _shuffle(self, self, lanes)
+
+    def _require_lanes(self, lanes: Sequence[int]) -> None:
+        for lane in lanes:
+            if isinstance(lane, Value | slice) or not 0 <= lane < (self.lanes or 0):
+                has = f"lanes 0 to {self.lanes - 1}" if self.lanes else "no lanes"
+                raise mistake(f"a lane is picked by a Python integer, and this value has {has}; got {lane!r}")
 
     def cast(self, element: Element) -> Value:
         """Converts as C does."""
         source = self.element
-        if self.is_index:
+        if element is Element.BOOL and source is not element:
+            return self != 0
+        if self._is_index:
+            if checked(element).is_float:
+                return self.cast(source).cast(element)
             return self._converted("index_cast", element)
         if element is source:
             return self
-        if element is Element.BOOL:
-            return self.differs(0)
-        wider = source is Element.BOOL or element.bytes > source.bytes
+        wider = checked(element).bytes > source.bytes or source is Element.BOOL
         if source.is_float and element.is_float:
             if element.bytes == source.bytes:
                 return self.cast(Element.F32).cast(element)
@@ -107,106 +96,134 @@ class Value:
 
     def bitcast(self, element: Element) -> Value:
         """The same bits as another type. In a vector that may change the number of lanes."""
-        if self.lanes is not None and element.bytes != self.element.bytes:
-            lanes = self.lanes * self.element.bytes // element.bytes
-            result = _shaped(scalar_type(element), lanes)
-            return Value(
-                pure(("lanes", self.ssa, result), lambda: vector.BitcastOp(self.ssa, result)), element, lanes
-            )
+        if checked(element).bytes != self.element.bytes:
+            lanes, rest = divmod((self.lanes or 0) * self.element.bytes, element.bytes)
+            if rest or not lanes:
+                raise mistake(f"the bits of {self!r} do not make a whole number of {element}")
+            result = shaped(scalar_type(element), lanes)
+            made = pure(("lanes", self.ssa, result), lambda: vector.BitcastOp(self.ssa, result))
+            return Value(made, element, lanes)
         if scalar_type(element) == scalar_type(self.element):
             return replace(self, element=element)
-        return self._converted("bitcast", element)
-
-    def to_index(self) -> Value:
-        if self.is_index:
-            return self
-        name = "index_cast" if self.element.is_signed_integer else "index_castui"
-        return self._converted(name, Element.I64, IndexType())
+        return self.cast(self.element)._converted("bitcast", element)
 
     def _converted(self, name: str, element: Element, scalar: Attribute | None = None) -> Value:
-        result = _shaped(scalar or scalar_type(element), self.lanes)
+        result = shaped(scalar or scalar_type(element), self.lanes)
         op: Any = op_class(f"arith.{name}")
         return Value(pure((name, self.ssa, result), lambda: op(self.ssa, result)), element, self.lanes)
 
-    def _pick(self, for_float: str, for_signed: str, for_unsigned: str | None) -> str:
-        if self.element.is_float:
-            return for_float
-        return for_signed if self.element.is_signed_integer else for_unsigned or for_signed
-
-    def _binary(
-        self, other: Value | Number, for_float: str, for_signed: str, for_unsigned: str | None = None
-    ) -> Value:
-        return _apply(f"arith.{self._pick(for_float, for_signed, for_unsigned)}", self, self.like(other))
-
-    def _compare(
-        self, other: Value | Number, for_float: str, for_signed: str, for_unsigned: str | None = None
-    ) -> Value:
-        right = self.like(other)
-        _require_same_type("a comparison", self, right)
-        predicate = self._pick(for_float, for_signed, for_unsigned)
-        op = arith.CmpfOp if self.element.is_float else arith.CmpiOp
-        result = pure((predicate, self.ssa, right.ssa), lambda: op(self.ssa, right.ssa, predicate))
-        return Value(result, Element.BOOL, self.lanes)
-
     def _is_identity(self, other: Value | Number, identity: int) -> bool:
-        return isinstance(other, int) and other == identity and not self.element.is_float
+        is_integer = not self.element.is_float and self.element is not Element.BOOL
+        return isinstance(other, int) and other == identity and is_integer
 
-    def equals(self, other: Value | Number) -> Value:
-        return self._compare(other, "oeq", "eq")
+    def __eq__(self, other: Value | Number) -> Value:  # type: ignore[override]
+        return _compare(self, other, "oeq", "eq")
 
-    def differs(self, other: Value | Number) -> Value:
-        return self._compare(other, "une", "ne")
+    def __ne__(self, other: Value | Number) -> Value:  # type: ignore[override]
+        return _compare(self, other, "une", "ne")
 
     def __lt__(self, other: Value | Number) -> Value:
-        return self._compare(other, "olt", "slt", "ult")
+        return _compare(self, other, "olt", "slt", "ult")
 
     def __le__(self, other: Value | Number) -> Value:
-        return self._compare(other, "ole", "sle", "ule")
+        return _compare(self, other, "ole", "sle", "ule")
 
     def __gt__(self, other: Value | Number) -> Value:
-        return self.like(other) < self
+        return _compare(other, self, "olt", "slt", "ult")
 
     def __ge__(self, other: Value | Number) -> Value:
-        return self.like(other) <= self
+        return _compare(other, self, "ole", "sle", "ule")
 
     def __add__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 0) else self._binary(other, "addf", "addi")
+        return self if self._is_identity(other, 0) else _arithmetic(self, other, "addf", "addi")
 
     def __sub__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 0) else self._binary(other, "subf", "subi")
+        return self if self._is_identity(other, 0) else _arithmetic(self, other, "subf", "subi")
+
+    def __rsub__(self, other: Number) -> Value:
+        return _arithmetic(other, self, "subf", "subi")
 
     def __mul__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 1) else self._binary(other, "mulf", "muli")
+        return self if self._is_identity(other, 1) else _arithmetic(self, other, "mulf", "muli")
 
     def __truediv__(self, other: Value | Number) -> Value:
-        return self._binary(other, "divf", "divsi", "divui")
+        left, right = common(self, other)
+        return quotient(left if left.element.is_float else left.cast(Element.F32), right)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return common(other, self)[0] / self
+
+    def __floordiv__(self, other: Value | Number) -> Value:
+        if self._is_identity(other, 1):
+            return self
+        if self._is_power_of_two(other):
+            return self >> int(other).bit_length() - 1
+        return _binary(self, other, None, "floordivsi", "divui", symbol="//")
+
+    def __rfloordiv__(self, other: Number) -> Value:
+        return common(other, self)[0] // self
 
     def __mod__(self, other: Value | Number) -> Value:
-        return self._binary(other, "remf", "remsi", "remui")
+        if self._is_power_of_two(other):
+            return self & other - 1
+        rest = _binary(self, other, None, "remsi", "remui", symbol="%")
+        if not rest.element.is_signed_integer:
+            return rest
+        return select((rest != 0) & ((rest ^ other) < 0), rest + other, rest)
+
+    def __rmod__(self, other: Number) -> Value:
+        return common(other, self)[0] % self
+
+    def _is_power_of_two(self, other: Value | Number) -> bool:
+        return isinstance(other, int) and other > 0 and other.bit_count() == 1 and not self.element.is_float
 
     def __and__(self, other: Value | Number) -> Value:
-        return self._binary(other, "andi", "andi")
+        if other is True and self.element is Element.BOOL:
+            return self
+        return _binary(self, other, None, "andi", symbol="&")
 
     def __or__(self, other: Value | Number) -> Value:
-        return self._binary(other, "ori", "ori")
+        return _binary(self, other, None, "ori", symbol="|")
 
     def __xor__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 0) else self._binary(other, "xori", "xori")
+        return self if self._is_identity(other, 0) else _binary(self, other, None, "xori", symbol="^")
 
     def __lshift__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 0) else self._binary(other, "shli", "shli")
+        return self if self._is_identity(other, 0) else _binary(self, other, None, "shli", symbol="<<")
+
+    def __rlshift__(self, other: Number) -> Value:
+        return common(other, self)[0] << self
 
     def __rshift__(self, other: Value | Number) -> Value:
-        return self._binary(other, "shrsi", "shrsi", "shrui")
+        return _binary(self, other, None, "shrsi", "shrui", symbol=">>")
+
+    def __rrshift__(self, other: Number) -> Value:
+        return common(other, self)[0] >> self
 
     def __neg__(self) -> Value:
-        return _apply("arith.negf", self) if self.element.is_float else self.like(0) - self
+        return _apply("arith.negf", self) if self.element.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.element.is_float:
+            return _apply("math.absf", self)
+        return maximum(self, -self) if self.element.is_signed_integer else self
 
     def __invert__(self) -> Value:
-        return self ^ -1
+        return self ^ (True if self.element is Element.BOOL else -1)
 
-    def __bool__(self) -> bool:
-        raise InputError("a kernel's value has no truth while it is being built: use `when` or `select`")
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            "this is known only when the kernel runs, so Python cannot branch on it: "
+            "use `when` or `select` for `if`, and &, | and ~ for `and`, `or` and `not`"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise mistake(
+            "this is known only when the kernel runs, but Python needs a number here: "
+            "use `loop` for `range`, or pass a constant as a keyword-only parameter"
+        )
 
 
 def constant(value: Number, element: Element) -> Value:
@@ -215,67 +232,195 @@ def constant(value: Number, element: Element) -> Value:
     def make() -> arith.ConstantOp:
         if element.is_float:
             return arith.ConstantOp(FloatAttr(float(value), scalar))
+        bits = 8 * element.bytes
+        if not -(1 << bits - 1) <= value < 1 << bits:
+            raise mistake(f"{value} does not fit in {element}: cast the other operand to a wider type")
         return arith.ConstantOp(IntegerAttr(int(value), scalar, truncate_bits=True))
 
     return Value(pure((repr(value), scalar), make), element)
 
 
-def index(value: int) -> Value:
-    return Value(
-        pure(("index", value), lambda: arith.ConstantOp(IntegerAttr(value, IndexType()))), Element.I64
-    )
+def index(value: Value | int) -> Value:
+    """As the type that addresses memory."""
+    if not isinstance(value, Value):
+        made = pure(("index", value), lambda: arith.ConstantOp(IntegerAttr(int(value), IndexType())))
+        return Value(made, Element.I64)
+    if value._is_index:
+        return value
+    name = "index_cast" if value.element.is_signed_integer else "index_castui"
+    return value._converted(name, Element.I64, IndexType())
 
 
-def select(condition: Value, if_true: Value, if_false: Value) -> Value:
-    _require_same_type("select", if_true, if_false)
-    operands = condition.ssa, if_true.ssa, if_false.ssa
-    return replace(if_true, ssa=pure(("select", *operands), lambda: arith.SelectOp(*operands)))
+def integer(value: Value | int, what: str) -> Value | int:
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if not isinstance(value, Value) or value.element.is_float or value.lanes is not None:
+        raise mistake(f"{what} must be one integer, got {value!r}")
+    return value
 
 
-def minimum(left: Value, right: Value | Number) -> Value:
+def number_element(number: object) -> Element:
+    """The type that a Python number takes when nothing else decides."""
+    if isinstance(number, bool | np.bool_):
+        return Element.BOOL
+    if isinstance(number, int | np.integer):
+        return Element.I32 if -(2**31) <= number < 2**31 else Element.I64
+    if isinstance(number, float | np.floating):
+        return Element.F32
+    hint = ": use its `.value`" if type(number).__name__ == "Variable" else ""
+    raise mistake(f"expected a value or a number, got {type(number).__name__}{hint}")
+
+
+def as_value(value: Value | Number) -> Value:
+    return value if isinstance(value, Value) else constant(value, number_element(value))
+
+
+def common(*operands: Value | Number) -> list[Value]:
+    """The operands in one type and one length. A number adapts, unless it is of a higher kind."""
+    values = [operand for operand in operands if isinstance(operand, Value)] or [*map(as_value, operands)]
+    first = values[0]
+    if len(values) == len(operands) and all(
+        value.element is first.element and value.ssa.type == first.ssa.type for value in values
+    ):
+        return values
+    element = functools.reduce(promoted, (value.element for value in values))
+    for own in (number_element(operand) for operand in operands if not isinstance(operand, Value)):
+        if element is Element.BOOL or (own.is_float and not element.is_float):
+            element = own
+    counts = {value.lanes for value in values} - {None}
+    if len(counts) > 1:
+        raise mistake(f"vectors must have one length, got {' and '.join(map(repr, values))}")
+    lanes = next(iter(counts), None)
+    if lanes is None and not element.is_float and any(value._is_index for value in values):
+        return [index(operand) for operand in operands]  # type: ignore[arg-type]
+    cast = (o.cast(element) if isinstance(o, Value) else constant(o, element) for o in operands)
+    return [value if value.lanes == lanes else value.broadcast(lanes or 0) for value in cast]
+
+
+def assignable(value: Value | Number, target: Value) -> Value:
+    """In the target's type, if that loses nothing."""
+    converted, widened = common(value, target)
+    if (widened.element, widened.ssa.type) != (target.element, target.ssa.type):
+        raise mistake(f"{as_value(value)!r} does not fit in {target!r}: cast it, or start with a wider type")
+    return converted
+
+
+def select(condition: Value, if_true: Value | Number, if_false: Value | Number) -> Value:
+    """Lane by lane. Both sides are computed."""
+    truth, sides = as_value(condition).cast(Element.BOOL), common(if_true, if_false)
+    if truth.lanes is not None and sides[0].lanes != truth.lanes:
+        sides = common(*sides, constant(0, sides[0].element).broadcast(truth.lanes))[:2]
+    operands = truth.ssa, sides[0].ssa, sides[1].ssa
+    return replace(sides[0], ssa=pure(("select", *operands), lambda: arith.SelectOp(*operands)))
+
+
+def minimum(left: Value | Number, right: Value | Number) -> Value:
     """NaN wins, here and in `maximum`."""
-    return left._binary(right, "minimumf", "minsi", "minui")
+    return _binary(left, right, "minimumf", "minsi", "minui")
 
 
-def maximum(left: Value, right: Value | Number) -> Value:
-    return left._binary(right, "maximumf", "maxsi", "maxui")
+def maximum(left: Value | Number, right: Value | Number) -> Value:
+    return _binary(left, right, "maximumf", "maxsi", "maxui")
 
 
-def ceil_div(dividend: Value, divisor: Value | int) -> Value:
+def quotient(dividend: Value, divisor: Value | Number) -> Value:
+    """C's division: integers round toward zero."""
+    return _binary(dividend, divisor, "divf", "divsi", "divui")
+
+
+def remainder(dividend: Value, divisor: Value | Number) -> Value:
+    """C's remainder, with the sign of the dividend."""
+    return _binary(dividend, divisor, "remf", "remsi", "remui")
+
+
+def ceil_div(dividend: Value | int, divisor: Value | int) -> Value:
     """For integers that are not negative."""
-    if dividend._is_identity(divisor, 1):
+    if isinstance(dividend, Value) and dividend._is_identity(divisor, 1):
         return dividend
-    return _apply("arith.ceildivui", dividend, dividend.like(divisor))
+    return _binary(dividend, divisor, None, "ceildivui", symbol="ceil_div")
 
 
-def math(name: str, *operands: Value) -> Value:
-    """Any op of MLIR's math dialect whose operands and result have one type, such as "erf"."""
-    return _apply(f"math.{name}", *operands)
+def math(name: str, *operands: Value | Number) -> Value:
+    """A function of floats by its name in MLIR's math dialect, such as "exp", "tanh" or "fma"."""
+    if (count := _float_functions().get(name)) is None:
+        raise mistake(f"there is no math function {name!r}. There are: {', '.join(_float_functions())}")
+    if count != len(operands):
+        raise mistake(f"{name} takes {count} operands, got {len(operands)}")
+    return _apply(f"math.{name}", *common(*operands, 0.0)[:-1])
 
 
-def concatenate(vectors: Sequence[Value]) -> Value:
-    """Joins vectors of one length. Their count is a power of two."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [_shuffle(low, high, range(2 * (low.lanes or 0))) for low, high in pairs]
-    return vectors[0]
+@functools.cache
+def _float_functions() -> dict[str, int]:
+    """The number of operands of each."""
+    unary = (
+        "absf acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log10 "
+        "log1p log2 round roundeven rsqrt sin sinh sqrt tan tanh trunc"
+    )
+    return {**dict.fromkeys(unary.split(), 1), "atan2": 2, "copysign": 2, "powf": 2, "fma": 3}
+
+
+def concatenate(values: Sequence[Value]) -> Value:
+    """One vector of these scalars and vectors, which have one type."""
+    if len({value.element for value in values}) != 1:
+        raise mistake(f"concatenate needs values of one type, got {list(values)}")
+    first = values[0]
+    if first.lanes and len(values).bit_count() == 1 and all(value.lanes == first.lanes for value in values):
+        while len(values) > 1:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [_shuffle(low, high, range(2 * (low.lanes or 0))) for low, high in pairs]
+        return values[0]
+    scalars = [lane.ssa for v in values for lane in (v if v.lanes else [v.cast(v.element)])]
+    result = shaped(scalars[0].type, len(scalars))
+    made = pure(tuple(scalars), lambda: vector.FromElementsOp.create(operands=scalars, result_types=[result]))
+    return Value(made, first.element, len(scalars))
 
 
 def _shuffle(first: Value, second: Value, lanes: Sequence[int]) -> Value:
-    mask = tuple(lanes)
+    mask = tuple(map(int, lanes))
     result = pure((mask, first.ssa, second.ssa), lambda: vector.ShuffleOp(first.ssa, second.ssa, mask))
     return Value(result, first.element, len(mask))
 
 
+def _pick(element: Element, for_float: str | None, for_signed: str, for_unsigned: str | None) -> str | None:
+    if element.is_float:
+        return for_float
+    return for_signed if element.is_signed_integer else for_unsigned or for_signed
+
+
+def _binary(
+    left: Value | Number,
+    right: Value | Number,
+    for_float: str | None,
+    for_signed: str,
+    for_unsigned: str | None = None,
+    *,
+    symbol: str = "",
+) -> Value:
+    operands = common(left, right)
+    if (name := _pick(operands[0].element, for_float, for_signed, for_unsigned)) is None:
+        raise mistake(f"{symbol} needs integers, got {operands[0].element}")
+    return _apply(f"arith.{name}", *operands)
+
+
+def _arithmetic(left: Value | Number, right: Value | Number, for_float: str, for_integer: str) -> Value:
+    """Booleans count as 0 and 1, as in Python."""
+    first, second = common(left, right)
+    if first.element is Element.BOOL:
+        first = first.cast(Element.I32)
+    return _binary(first, second, for_float, for_integer)
+
+
+def _compare(
+    left: Value | Number, right: Value | Number, for_float: str, for_signed: str, for_unsigned: str = ""
+) -> Value:
+    first, second = common(left, right)
+    predicate = _pick(first.element, for_float, for_signed, for_unsigned) or ""
+    op = arith.CmpfOp if first.element.is_float else arith.CmpiOp
+    result = pure((predicate, first.ssa, second.ssa), lambda: op(first.ssa, second.ssa, predicate))
+    return Value(result, Element.BOOL, first.lanes)
+
+
 def _apply(name: str, *operands: Value) -> Value:
-    _require_same_type(name, *operands)
     op: Any = op_class(name)
     values = [operand.ssa for operand in operands]
     return replace(operands[0], ssa=pure((name, *values), lambda: op(*values)))
-
-
-def _require_same_type(what: str, first: Value, *others: Value) -> None:
-    for other in others:
-        if (other.element, other.ssa.type) != (first.element, first.ssa.type):
-            found = " and ".join(f"{value.element} ({value.ssa.type})" for value in (first, other))
-            raise InputError(f"{what} needs operands of one type, got {found}")

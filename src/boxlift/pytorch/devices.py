@@ -8,7 +8,8 @@ import torch
 
 from boxlift.hopper.limits import COMPUTE_CAPABILITY
 from boxlift.pytorch.options import Options
-from boxlift.runtime import CudaDriver, Driver, EmulatorDriver
+from boxlift.runtime import Driver, EmulatorDriver
+from boxlift.runtime.torch_streams import driver_on_torch_stream
 
 
 def refusal(device: torch.device, options: Options, *, graph_leaves_cpu: bool) -> str | None:
@@ -24,7 +25,7 @@ def refusal(device: torch.device, options: Options, *, graph_leaves_cpu: bool) -
 
 def driver_for(device: torch.device, options: Options) -> Driver:
     if device.type == "cuda":
-        return _cuda_driver(device.index)
+        return driver_on_torch_stream(device.index)
     _announce_emulator()
     return EmulatorDriver(check=options.check)
 
@@ -43,11 +44,6 @@ def _accelerator_refusal(device: torch.device) -> str | None:
     reason = f"boxlift's kernels need an sm_90 GPU such as the H100, but {device} is {found}"
     warnings.warn(f"{reason}. Its work runs in PyTorch instead.", stacklevel=1)
     return reason
-
-
-@cache
-def _cuda_driver(index: int) -> CudaDriver:
-    return CudaDriver(index, lambda: torch.cuda.current_stream(index).cuda_stream)
 
 
 @cache

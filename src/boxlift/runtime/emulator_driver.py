@@ -1,5 +1,6 @@
 """The driver that runs kernels on the CPU."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -17,6 +18,7 @@ class EmulatorDriver:
     """Runs each launch to its end on the emulator, in the arrays' own memory."""
 
     check: bool = True
+    trace: str | os.PathLike[str] | None = None
     emulates: ClassVar[bool] = True
 
     def map_encoder(self, tiled: TiledMap, slot: Slot) -> Encode:
@@ -42,6 +44,7 @@ class EmulatorDriver:
                 allocations=list(allocations),
                 read_only=list(allocations - writable),
                 check=self.check,
+                trace=self.trace,
             )
 
         return start

@@ -158,17 +158,6 @@ func.func @f() {
 !b = !nvgpu.warpgroup.descriptor<tensor = memref<16x8xf16, 3>>
 !c = !nvgpu.warpgroup.accumulator<fragmented = vector<64x8xf32>>
 func.func @f(%a: !a, %b: !b, %c: !c) {
-  // expected-error @+1 {{supports non-transpose A (Row Major) and transpose B (Column Major) for the time being}}
-  %d = nvgpu.warpgroup.mma %a, %b, %c {transposeA} : !a, !b, !c -> !c
-  return
-}
-
-// -----
-
-!a = !nvgpu.warpgroup.descriptor<tensor = memref<64x16xf16, 3>>
-!b = !nvgpu.warpgroup.descriptor<tensor = memref<16x8xf16, 3>>
-!c = !nvgpu.warpgroup.accumulator<fragmented = vector<64x8xf32>>
-func.func @f(%a: !a, %b: !b, %c: !c) {
   // expected-error @+1 {{type of matrix C and matrix D must be the same}}
   %d = nvgpu.warpgroup.mma %a, %b, %c : !a, !b, !c -> <fragmented = vector<64x8xf16>>
   return

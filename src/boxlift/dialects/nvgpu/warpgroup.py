@@ -121,10 +121,6 @@ class WarpgroupMmaOp(IRDLOperation):
         return self.a.type.tensor, self.b.type.tensor
 
     def verify_(self) -> None:
-        require(
-            self.transpose_b or not self.transpose_a,
-            "supports non-transpose A (Row Major) and transpose B (Column Major) for the time being ",
-        )
         require(self.c.type == self.d.type, "type of matrix C and matrix D must be the same")
         (a, b), c = self.matrices, self.d.type.fragmented
         require(
@@ -146,7 +142,8 @@ class WarpgroupMmaOp(IRDLOperation):
         step = WGMMA_K_BYTES // self.element_bytes
         require(k > 0 and k % step == 0, f"needs K to be a multiple of {step}, but it is {k}")
         require(k <= MAX_MATRIX_EXTENT, f"may have K up to {MAX_MATRIX_EXTENT}, but it is {k}")
-        require(self.element_bytes == 2 or not self.transpose_b, "can transpose only f16 and bf16")
+        transposes = self.transpose_a or self.transpose_b
+        require(self.element_bytes == 2 or not transposes, "can transpose only f16 and bf16")
         require(self.wait_group is None or self.wait_group.value.data >= 0, "has a negative waitGroup")
 
     @property

@@ -86,7 +86,9 @@ def _mma(op: nvgpu.WarpgroupMmaOp, conversion: Conversion) -> SSAValue:
         descriptor = conversion.lowered(value)
         origin = conversion.origins.get(descriptor)
         span = origin.swizzle.data if origin else _USUAL_SPAN_BYTES
-        return _Operand(descriptor, span, k if transposed else extent, not transposed, op.element_bytes)
+        # A matrix may be some rows of taller boxes.
+        rows = max(k if transposed else extent, _box_rows(origin) if origin else 0)
+        return _Operand(descriptor, span, rows, not transposed, op.element_bytes)
 
     a, b = operand(op.a, m, op.transpose_a is not None), operand(op.b, n, op.transpose_b is not None)
     k_step = WGMMA_K_BYTES // op.element_bytes

@@ -1,0 +1,102 @@
+"""The arguments of an author's kernel: what its code depends on, how it sees them, and what it is passed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from boxlift.errors import InputError, UnsupportedError
+from boxlift.hopper.arrays import ArrayView, describe, is_array
+from boxlift.hopper.elements import ELEMENTS_BY_DTYPE_NAME, Element
+from boxlift.hopper.tensor_map import TensorMap, contents
+from boxlift.hopper.tiled_map import Box
+from boxlift.language.memory import Array
+from boxlift.language.module import Module
+from boxlift.language.tma import Descriptor
+from boxlift.language.values import Value, number_element
+from boxlift.runtime import Late, Layout, Operand
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A scalar has no rank, and only a map has a box."""
+
+    element: Element
+    rank: int | None = None
+    contiguous_rows: bool = False
+    wide_shape: bool = False
+    box: Box | None = None
+
+    def declare(self, module: Module) -> Value | Array | Descriptor:
+        """Adds host arguments, in the order in which `Argument.supply` gives them."""
+
+        def numbers(count: int, element: Element) -> tuple[Value, ...]:
+            return tuple(module.parameter(module.scalar_argument(element)) for _ in range(count))
+
+        if self.rank is None:
+            return numbers(1, self.element)[0]
+        size_element = Element.I64 if self.wide_shape else Element.I32
+        if box := self.box:
+            descriptor = module.map_argument(
+                self.element,
+                box.dims[::-1],
+                swizzle=box.swizzle,
+                l2_promotion=box.l2_promotion,
+                fill=box.fill,
+            )
+            return replace(module.parameter(descriptor), shape=numbers(self.rank, size_element))
+        array = module.parameter(module.array_argument(self.element))
+        shape, strides = numbers(self.rank, size_element), numbers(self.rank, Element.I64)
+        return replace(array, shape=shape, strides=(*strides[:-1], 1) if self.contiguous_rows else strides)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """All that a launcher depends on, which leaves out addresses and the values of scalars."""
+
+    kind: Kind
+    layout: Layout | None = None
+
+    def supply(self, position: int) -> Iterator[Operand | Late | int]:
+        if (layout := self.layout) is None:
+            yield Late(position)
+            return
+        yield Operand(position, 0, layout if layout.shape else Layout(layout.element, (1,), (1,)))
+        yield from layout.shape if self.kind.box else (*layout.shape, *layout.strides)
+
+
+def classify(name: str, value: Any) -> tuple[Argument, Any]:
+    """Also gives what the launcher is called with."""
+    if isinstance(value, TensorMap):
+        tiled, array = contents(value)
+        if tiled.box.interleave or set(tiled.box.steps) != {1}:
+            raise UnsupportedError(
+                f"the map `{name}` has an interleave or element strides, which kernels cannot take"
+            )
+        layout = _layout(name, describe(array))
+        return Argument(_kind(layout, tiled.box), layout), array
+    if is_array(value):
+        layout = _layout(name, describe(value))
+        return Argument(_kind(layout), layout), value
+    if isinstance(value, np.generic) and value.dtype.name in ELEMENTS_BY_DTYPE_NAME:
+        return Argument(Kind(ELEMENTS_BY_DTYPE_NAME[value.dtype.name])), value.item()
+    if isinstance(value, bool | int | float):
+        return Argument(Kind(number_element(value))), value
+    raise InputError(
+        f"the argument `{name}` must be a TensorMap, a NumPy array, a torch tensor or a number, got "
+        f"{type(value).__name__}; make the parameter keyword-only to pass a constant"
+    )
+
+
+def _kind(layout: Layout, box: Box | None = None) -> Kind:
+    wide = any(number_element(size) is Element.I64 for size in layout.shape)
+    return Kind(layout.element, len(layout.shape), layout.strides[-1:] == (1,), wide, box)
+
+
+def _layout(name: str, view: ArrayView) -> Layout:
+    if (element := ELEMENTS_BY_DTYPE_NAME.get(view.dtype_name)) is None:
+        raise UnsupportedError(f"the argument `{name}` holds {view.dtype_name}, which kernels cannot take")
+    if any(stride % element.bytes for stride in view.stride_bytes):
+        raise InputError(f"the strides of `{name}` must be whole elements, got {view.stride_bytes} bytes")
+    return Layout(element, view.shape, tuple(stride // element.bytes for stride in view.stride_bytes))

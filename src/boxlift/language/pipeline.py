@@ -1,0 +1,76 @@
+"""A ring of stages between the thread that loads tiles and the warps that use them."""
+
+import operator
+
+from boxlift.hopper.limits import WARP_THREADS
+from boxlift.language import mbarrier, tma
+from boxlift.language.builder import current, mistake
+from boxlift.language.control import Variable, when
+from boxlift.language.threads import one_thread, sync_cluster, sync_threads, sync_warp, thread_index
+from boxlift.language.values import Value, select
+
+
+class Pipeline:
+    """Keeps a full and an empty barrier for each stage, and each thread's place in the ring.
+
+    Every thread of the block makes it together, before any role. `consumer_warps` release each stage.
+    With `multicast`, every block of the cluster loads into the others, so a stage is empty only when the
+    consumers of all have released it. Such a kernel must end with `sync_cluster`.
+    """
+
+    def __init__(self, stages: int, *, consumer_warps: int, multicast: bool = False) -> None:
+        builder = current()
+        if len(builder.scope.threads) != builder.threads:
+            raise mistake("a pipeline is made by the whole block: make it before the roles")
+        if not 0 < operator.index(consumer_warps) <= builder.threads // WARP_THREADS:
+            raise mistake(f"the block has {builder.threads // WARP_THREADS} warps, got {consumer_warps=}")
+        self._blocks = builder.cluster if multicast else 1
+        self._full, self._empty = mbarrier.create(stages), mbarrier.create(stages)
+        with one_thread():
+            self._full.init(arrivals=1)
+            self._empty.init(arrivals=consumer_warps * self._blocks)
+            mbarrier.fence_init()
+        (sync_cluster if self._blocks > 1 else sync_threads)()
+        # On a new barrier, a wait for parity 1 passes at once: every stage starts empty.
+        self._to_fill, self._to_use, self._to_release = (_Place(stages, parity) for parity in (1, 0, 0))
+
+    def acquire(self, byte_count: Value | int) -> tuple[Value, mbarrier.Barrier]:
+        """Waits until the next stage is empty. Gives it, and the barrier that its loads report to.
+
+        One thread calls this, always the same.
+        """
+        stage, parity = self._to_fill.advance()
+        self._empty[stage].wait(parity=parity)
+        self._full[stage].arrive_expecting(byte_count)
+        return stage, self._full[stage]
+
+    def wait(self) -> Value:
+        """Waits until the next stage is full, and gives it. Every thread of the consumers calls this."""
+        stage, parity = self._to_use.advance()
+        self._full[stage].wait(parity=parity)
+        return stage
+
+    def release(self, *, fence: bool = True) -> None:
+        """Hands back the oldest stage that this warp still holds. Every thread of the consumers calls this.
+
+        The fence is needed after ordinary reads of the stage, and not if only wgmmas read it.
+        """
+        stage, _ = self._to_release.advance()
+        if fence:
+            tma.fence()
+        sync_warp()
+        lane = thread_index() % WARP_THREADS
+        with when(lane < self._blocks):
+            self._empty[stage].arrive(block=lane if self._blocks > 1 else None)
+
+
+class _Place:
+    def __init__(self, stages: int, parity: int) -> None:
+        self._stages, self._stage, self._parity = stages, Variable(0), Variable(parity)
+
+    def advance(self) -> tuple[Value, Value]:
+        """Gives the stage and the parity from before the step."""
+        stage, parity = self._stage.value, self._parity.value
+        wraps = stage == self._stages - 1
+        self._stage.value, self._parity.value = select(wraps, 0, stage + 1), parity ^ wraps
+        return stage, parity

@@ -1,0 +1,163 @@
+"""Where a thread is, what its role is, and how it meets the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from xdsl.dialects.builtin import IntegerAttr, i32
+from xdsl.ir import Operation
+
+from boxlift.dialects import gpu, op_class
+from boxlift.dialects.nvvm import threads as nvvm
+from boxlift.hopper.elements import Element
+from boxlift.hopper.fragments import WARPGROUP_THREADS
+from boxlift.hopper.limits import MAX_BLOCK_THREADS, NAMED_BARRIERS, WARP_THREADS
+from boxlift.hopper.occupancy import MULTIPROCESSOR_REGISTERS, REGISTER_STEP
+from boxlift.language.builder import current, emit, mistake, pure
+from boxlift.language.control import branch, when
+from boxlift.language.values import Number, Value, as_value, concatenate, constant
+
+# Named barrier 0 is the block's, the next are the warpgroups', and the rest go to roles.
+_FIRST_ROLE_BARRIER = 1 + MAX_BLOCK_THREADS // WARPGROUP_THREADS
+_MOST_ENTRY_REGISTERS = 248
+
+
+def _coordinate(name: str, axis: int) -> Value:
+    if axis not in (0, 1, 2):
+        raise mistake(f"a grid has the axes 0, 1 and 2, got {axis!r}")
+    kind: Any = op_class(f"gpu.{name}")
+    return Value(pure((name, axis), lambda: kind("xyz"[axis])), Element.I64).cast(Element.I32)
+
+
+def thread_index() -> Value:
+    """This thread's number in its block."""
+    return _coordinate("thread_id", 0)
+
+
+def block_index(axis: int = 0) -> Value:
+    return _coordinate("block_id", axis)
+
+
+def grid_size(axis: int = 0) -> Value:
+    """The number of blocks along an axis of the grid."""
+    return _coordinate("grid_dim", axis)
+
+
+def cluster_rank() -> Value:
+    """This block's number in its cluster."""
+    return _coordinate("cluster_block_id", 0)
+
+
+def warp_index() -> Value:
+    """This warp's number in its block. The whole warp takes part."""
+    # From a shuffle, ptxas can tell that all lanes agree, and keeps what follows in uniform registers.
+    number = (thread_index() // WARP_THREADS).ssa
+    lane, width = (constant(each, Element.I32).ssa for each in (0, WARP_THREADS))
+    return Value(pure("warp", lambda: gpu.ShuffleOp("idx", number, lane, width)), Element.I32)
+
+
+@contextmanager
+def warps(first: int, count: int = 1, *, registers: int | None = None) -> Iterator[Value]:
+    """Gives these warps a role: only they run the body. Yields a thread's number among theirs.
+
+    `registers` sets how many each of their threads keeps from then on. It needs whole warpgroups.
+    """
+    builder = current()
+    outer, role = builder.scope.threads, range(first * WARP_THREADS, (first + count) * WARP_THREADS)
+    if not outer.start <= role.start < role.stop <= outer.stop:
+        raise mistake(
+            f"warps {first} to {first + count - 1} need threads {role.start} to {role.stop - 1}, "
+            f"but only {outer.start} to {outer.stop - 1} run here"
+        )
+    warp = warp_index()
+    inside = (role.start == outer.start or warp >= first) & (role.stop == outer.stop or warp < first + count)
+    with branch(inside) as scope:
+        scope.threads = role
+        scope.barrier = builder.roles.setdefault(role, _FIRST_ROLE_BARRIER + len(builder.roles))
+        if registers is not None:
+            _set_registers(registers)
+        yield thread_index() - role.start
+
+
+def entry_registers(threads: int) -> int:
+    """What each thread starts with in a kernel that sets its registers: an equal share of all."""
+    return min(MULTIPROCESSOR_REGISTERS // threads // REGISTER_STEP * REGISTER_STEP, _MOST_ENTRY_REGISTERS)
+
+
+def _set_registers(count: int) -> None:
+    require_warpgroups("setting registers")
+    builder = current()
+    builder.sets_registers = True
+    action = nvvm.RegisterActionAttr("increase" if count > entry_registers(builder.threads) else "decrease")
+    emit(nvvm.SetMaxRegisterOp.create(properties={"regCount": IntegerAttr(count, i32), "action": action}))
+
+
+def require_warpgroups(what: str) -> None:
+    threads = current().scope.threads
+    if threads.start % WARPGROUP_THREADS or threads.stop % WARPGROUP_THREADS:
+        raise mistake(
+            f"{what} needs whole warpgroups, each {WARPGROUP_THREADS} threads from a multiple of that, "
+            f"but threads {threads.start} to {threads.stop - 1} run here"
+        )
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Runs the body in the first thread of the role, or outside a role, of the block."""
+    with when(thread_index() == current().scope.threads.start):
+        yield
+
+
+def sync_threads() -> None:
+    """Waits for every thread of the role, or outside a role, of the block. Orders their ordinary accesses."""
+    scope = current().scope
+    if not scope.barrier:
+        emit(gpu.BarrierOp())
+    elif scope.barrier >= NAMED_BARRIERS:
+        raise mistake(f"only a kernel's first {NAMED_BARRIERS - _FIRST_ROLE_BARRIER} roles can synchronize")
+    else:
+        _named_barrier(scope.barrier, len(scope.threads))
+
+
+def sync_warpgroup() -> None:
+    """The same for the four warps of this thread's warpgroup."""
+    require_warpgroups("sync_warpgroup")
+    _named_barrier(1 + thread_index() // WARPGROUP_THREADS, WARPGROUP_THREADS)
+
+
+def _named_barrier(number: Value | int, threads: int) -> None:
+    emit(nvvm.BarrierOp.build(operands=[as_value(number).ssa, as_value(threads).ssa]))
+
+
+def sync_warp() -> None:
+    emit(nvvm.SyncWarpOp.create(operands=[as_value(-1).ssa]))
+
+
+def sync_cluster() -> None:
+    """The same for every thread of every block of the cluster."""
+    for step in "arrive", "wait":
+        emit(bare(f"nvvm.cluster.{step}"))
+
+
+def bare(name: str) -> Operation:
+    return op_class(name).create()
+
+
+def butterfly(value: Value, lane_mask: int) -> Value:
+    """The value that the lane `lane ^ lane_mask` holds. The whole warp takes part."""
+    mask, width = (constant(number, Element.I32).ssa for number in (lane_mask, WARP_THREADS))
+
+    def traded(scalar: Value) -> Value:
+        return replace(scalar, ssa=emit(gpu.ShuffleOp("xor", scalar.ssa, mask, width)).result)
+
+    if value.lanes is None:
+        return traded(value)
+    packs = value.lanes * value.element.bytes % Element.I32.bytes == 0
+    words = value.bitcast(Element.I32) if packs else value
+    return concatenate([traded(word) for word in words]).bitcast(value.element)
+
+
+def printf(text: str, *values: Value | Number) -> None:
+    """C's printf, in every thread that gets here."""
+    emit(gpu.PrintfOp(text, [as_value(value).ssa for value in values]))

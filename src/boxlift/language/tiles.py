@@ -1,0 +1,221 @@
+"""Tiles in shared memory, laid out as TMA writes them and as wgmma reads them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, overload
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import IndexType, MemRefType
+from xdsl.ir import Attribute, SSAValue
+
+from boxlift.dialects import gpu, memref
+from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
+from boxlift.hopper import limits
+from boxlift.hopper.elements import Element
+from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES, SWIZZLE_SPANS, swizzled
+from boxlift.language.builder import current, mistake, pure
+from boxlift.language.memory import Array, Index, Memory, indices
+from boxlift.language.types import checked, scalar_type, stored_as
+from boxlift.language.values import Value, index, integer
+
+MAX_TILE_BYTES = limits.MAX_SHARED_BYTES - SWIZZLE_PERIOD_BYTES
+"""Of all tiles together. The mbarriers come first, and the tiles start on the next period of the swizzle."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a tile's elements lie before the swizzle, in bytes from the start of the block's tiles.
+
+    A swizzled tile is cut into panels, each as wide as the swizzle, that lie end to end.
+    """
+
+    start: Value | int
+    grain: int
+    """What `start` is known to be a multiple of."""
+    strides: tuple[int, ...]
+    inner: int
+    """The contiguous axis, counted from the end: -1, or -2 after a transpose. 0 if it was indexed away."""
+    panel_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Memory):
+    """Shared memory with a shape. Indexing it takes care of the swizzle."""
+
+    shape: tuple[int, ...]
+    element: Element
+    swizzle: int
+    """In bytes, 0 for none."""
+    placement: Placement
+
+    @property
+    def bytes(self) -> int:
+        """What a load of the whole tile reports to its barrier."""
+        return math.prod(self.shape) * self.element.bytes
+
+    @property
+    def T(self) -> Tile:
+        """The same memory with the last two axes swapped."""
+        if len(self.shape) < 2:
+            raise mistake(f"a transpose needs two axes, but the tile has the shape {self.shape}")
+        old = self.placement
+        new = replace(old, strides=_swapped(old.strides), inner=old.inner and -3 - old.inner)
+        return replace(self, shape=_swapped(self.shape), placement=new)
+
+    @overload
+    def __getitem__(self, at: tuple[Value | int, ...]) -> Value: ...
+    @overload
+    def __getitem__(self, at: Value | int) -> Any: ...
+    def __getitem__(self, at: Index) -> Any:
+        """An element, or with fewer indices than axes, a tile."""
+        given = indices(at)
+        if len(given) >= len(self.shape):
+            return self.load(at, 1)[0]
+        tile = self
+        for each in given:
+            moved = tile.part(each, 1).placement
+            inner = 0 if moved.inner == -len(tile.shape) else moved.inner
+            placement = replace(moved, strides=moved.strides[1:], inner=inner)
+            tile = replace(tile, shape=tile.shape[1:], placement=placement)
+        return tile
+
+    def part(self, number: Value | int, size: int, axis: int = 0) -> Tile:
+        """Cuts an axis into parts of `size`, and gives one of them."""
+        if not -len(self.shape) <= axis < len(self.shape):
+            raise mistake(f"a tile of shape {self.shape} has no axis {axis}")
+        number, axis, old = integer(number, "an index"), axis % len(self.shape), self.placement
+        if size < 1 or self.shape[axis] % size:
+            raise mistake(f"an axis of {self.shape[axis]} does not divide into parts of {size}")
+        if size == self.shape[axis] and isinstance(number, Value):
+            return self
+        _require_inside(number, self.shape[axis] // size)
+        width = self._panel_width(axis)
+        if width and size % width and width % size:
+            raise mistake(
+                f"a part of this swizzled axis must divide, or be a multiple of, {width}; got {size}"
+            )
+        if width and not size % width:
+            step = size // width * old.panel_bytes
+            shift = number * step
+        else:
+            step, shift = size * old.strides[axis], self._distance(axis, number * size)
+        grain = math.gcd(old.grain, step if isinstance(shift, Value) else shift)
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, placement=replace(old, start=old.start + shift, grain=grain))
+
+    def _panel_width(self, axis: int) -> int:
+        """0 unless the axis runs through panels."""
+        is_inner = axis - len(self.shape) == self.placement.inner
+        return self.swizzle // self.element.bytes if is_inner else 0
+
+    def _distance(self, axis: int, count: Value | int) -> Value | int:
+        width, stride = self._panel_width(axis), self.placement.strides[axis]
+        if not width or self.shape[axis] <= width:
+            return count * stride
+        return count // width * self.placement.panel_bytes + count % width * stride
+
+    def _address(self, at: Sequence[Value | int], lanes: int) -> tuple[SSAValue, SSAValue]:
+        if lanes > 1 and self.placement.inner != -1:
+            raise mistake(
+                "a vector access needs a tile whose last axis is contiguous, as a transpose's is not"
+            )
+        scalar = scalar_type(stored_as(self.element))
+        return _view(byte_offset(self, at), shared_type(scalar, [lanes])), index(0).ssa
+
+
+def shared(shape: int | Sequence[int], element: Element, *, swizzle: int = 0) -> Tile:
+    """A tile that the whole block shares. It holds nothing until it is written."""
+    return allocate(shape, element, swizzle)
+
+
+def allocate(shape: int | Sequence[int], element: Element, swizzle: int, count: int | None = None) -> Tile:
+    """`count` adds a first axis, along which each tile is aligned as the first is."""
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    if not sizes or min(sizes) < 1 or (count is not None and operator.index(count) < 1):
+        raise mistake(f"a tile needs at least one element, got the shape {shape} and the count {count or 1}")
+    if swizzle not in SWIZZLE_SPANS:
+        raise mistake(f"swizzle must be one of {SWIZZLE_SPANS}, got {swizzle!r}")
+    row_bytes = sizes[-1] * checked(element).bytes
+    pitch = swizzle or row_bytes
+    panel_bytes = pitch * math.prod(sizes[-2:-1])
+    strides, total = [pitch, element.bytes][-len(sizes) :], -(-row_bytes // pitch) * panel_bytes
+    for size in reversed(sizes[:-2]):
+        strides.insert(0, total)
+        total *= size
+    alignment = pattern_bytes(swizzle)
+    if count is not None:
+        padded = total + -total % alignment
+        sizes, strides, total = (count, *sizes), [padded, *strides], padded * (count - 1) + total
+
+    builder = current()
+    start = builder.shared_in_use + -builder.shared_in_use % alignment
+    if start + total > MAX_TILE_BYTES:
+        raise mistake(
+            f"this tile's {total} bytes bring the block's tiles to {start + total}, "
+            f"but they can have at most {MAX_TILE_BYTES}"
+        )
+    builder.shared_in_use = start + total
+    builder.shared_bytes = max(builder.shared_bytes, builder.shared_in_use)
+    return Tile(sizes, element, swizzle, Placement(start, start, tuple(strides), -1, panel_bytes))
+
+
+def pattern_bytes(swizzle: int) -> int:
+    """After eight rows a swizzle repeats. Any copy needs at least 128 bytes of alignment."""
+    return max(8 * swizzle, limits.TMA_SHARED_ALIGNMENT_BYTES)
+
+
+def byte_offset(tile: Tile, at: Sequence[Value | int]) -> Value | int:
+    """Where an element really lies."""
+    if len(at) != len(tile.shape):
+        raise mistake(
+            f"an element of a tile of shape {tile.shape} needs {len(tile.shape)} indices, got {len(at)}"
+        )
+    offset: Any = tile.placement.start
+    for axis, each in enumerate(at):
+        _require_inside(each, tile.shape[axis])
+        offset = offset + tile._distance(axis, each)
+    moved: Value | int = swizzled(offset, tile.swizzle)
+    return moved
+
+
+def pointer(tile: Tile, at: Sequence[Value | int]) -> SSAValue:
+    """An element's address, for the `nvvm` ops."""
+    everything = pure("shared", gpu.DynamicSharedMemoryOp)
+    extract = memref.ExtractAlignedPointerAsIndexOp
+    base = pure("shared address", lambda: extract.create(operands=[everything], result_types=[IndexType()]))
+    address = (Value(base, Element.I64).cast(Element.I32) + byte_offset(tile, at)).ssa
+    convert = llvm.IntToPtrOp.create
+    return pure(("pointer", address), lambda: convert(operands=[address], result_types=[SHARED_POINTER]))
+
+
+def as_memref(tile: Tile, view_type: MemRefType[Any]) -> SSAValue:
+    """For the `nvgpu` ops, which read only its address."""
+    return _view(tile.placement.start, view_type)
+
+
+def flat(tile: Tile) -> Array:
+    """A whole tile's elements as they lie, for a kernel that applies the swizzle itself."""
+    view_type = shared_type(scalar_type(stored_as(tile.element)), [math.prod(tile.shape)])
+    return Array(as_memref(tile, view_type), tile.element)
+
+
+def shared_type(scalar: Attribute, shape: Sequence[int]) -> MemRefType[Any]:
+    return MemRefType(scalar, shape, memory_space=gpu.WORKGROUP)
+
+
+def _view(start: Value | int, view_type: MemRefType[Any]) -> SSAValue:
+    everything, shift = pure("shared", gpu.DynamicSharedMemoryOp), index(start).ssa
+    return pure((shift, view_type), lambda: memref.ViewOp(everything, shift, [], view_type))
+
+
+def _require_inside(position: Value | int, count: int) -> None:
+    if isinstance(position, int) and not 0 <= position < count:
+        raise mistake(f"this index must be 0 to {count - 1}, got {position}")
+
+
+def _swapped(values: tuple[int, ...]) -> tuple[int, ...]:
+    return (*values[:-2], values[-1], values[-2])

@@ -1,0 +1,50 @@
+"""Element types: as MLIR spells them, and which one wins when two meet."""
+
+from functools import cache
+from typing import Any
+
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import IntegerType, VectorType
+from xdsl.ir import Attribute
+
+from boxlift.hopper.elements import Element
+from boxlift.language.builder import mistake
+
+_FLOAT_TYPES: dict[Element, Attribute] = {
+    Element.F8E4M3: builtin.Float8E4M3FNType(),
+    Element.F8E5M2: builtin.Float8E5M2Type(),
+    Element.F16: builtin.f16,
+    Element.BF16: builtin.bf16,
+    Element.F32: builtin.f32,
+    Element.F64: builtin.f64,
+}
+
+
+@cache
+def scalar_type(element: Element) -> Any:
+    """MLIR's integers have no sign: a value's element picks the signed or the unsigned op."""
+    if checked(element).is_float:
+        return _FLOAT_TYPES[element]
+    return IntegerType(1 if element is Element.BOOL else 8 * element.bytes)
+
+
+@cache
+def shaped(scalar: Attribute, lanes: int | None) -> Any:
+    return scalar if lanes is None else VectorType(scalar, [lanes])
+
+
+def checked(element: Element) -> Element:
+    if not isinstance(element, Element):
+        raise mistake(f"expected one of the language's types, such as f32 or an `.element`, got {element!r}")
+    return element
+
+
+def stored_as(element: Element) -> Element:
+    return Element.U8 if element is Element.BOOL else element
+
+
+def promoted(first: Element, second: Element) -> Element:
+    """A float wins over an integer, the wider over the narrower, and at one width the signed."""
+    if first is not second and first.is_float and second.is_float and first.bytes == second.bytes:
+        return Element.F32
+    return max(first, second, key=lambda e: (e.is_float, e is not Element.BOOL, e.bytes, e.is_signed_integer))

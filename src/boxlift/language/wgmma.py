@@ -1,0 +1,155 @@
+"""Matrix products on the tensor cores, by a warpgroup: four warps, the first on a multiple of four."""
+
+import operator
+from collections.abc import Sequence
+
+from xdsl.dialects import builtin, llvm
+from xdsl.dialects.builtin import DenseArrayBase, UnrealizedConversionCastOp, VectorType
+from xdsl.ir import Attribute, SSAValue
+
+from boxlift.dialects import nvgpu, nvvm
+from boxlift.dialects.nvvm.wgmma import fragment_type, wgmma_allows_n
+from boxlift.hopper.elements import Element
+from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_DEPTH_BYTES, WGMMA_ROWS
+from boxlift.hopper.limits import MAX_BOX_DIM
+from boxlift.language.builder import Cell, emit, mistake, pure
+from boxlift.language.control import new_cell
+from boxlift.language.fragments import load, positions, store
+from boxlift.language.threads import require_warpgroups
+from boxlift.language.tiles import Tile, as_memref, pattern_bytes, shared_type
+from boxlift.language.types import scalar_type
+from boxlift.language.values import Value, concatenate, constant
+
+__all__ = ["Accumulator", "load", "mma", "positions", "store", "wait"]
+
+_INPUTS = (Element.F16, Element.BF16, Element.F32, Element.F8E4M3, Element.F8E5M2)
+_MAX_ACCUMULATOR_REGISTERS = 224
+"""Of a thread's 255. The rest of a kernel needs some too."""
+
+
+class Accumulator:
+    """A matrix of f32 in the registers of a warpgroup. It starts as zeros."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        require_warpgroups("an accumulator")
+        self.shape = rows, columns = operator.index(rows), operator.index(columns)
+        if rows < 1 or rows % WGMMA_ROWS or not wgmma_allows_n(columns, "f32"):
+            raise mistake(
+                f"an accumulator has a multiple of {WGMMA_ROWS} rows, and 8 to 256 columns in steps of 8; "
+                f"got {rows} x {columns}"
+            )
+        if (registers := rows * columns // WARPGROUP_THREADS) > _MAX_ACCUMULATOR_REGISTERS:
+            raise mistake(
+                f"{rows} x {columns} takes {registers} registers in each thread, but an accumulator can have "
+                f"{_MAX_ACCUMULATOR_REGISTERS}: share the rows among more warpgroups"
+            )
+        band_type = fragment_type(columns, "f32")
+        self._lowered = llvm.LLVMStructType.from_type_list([band_type] * (rows // WGMMA_ROWS))
+        zeros = emit(llvm.ZeroOp.create(result_types=[self._lowered])).results[0]
+        for band in range(rows // WGMMA_ROWS):
+            pinned = _pinned([constant(0, Element.F32).ssa] * (columns // 2))
+            zeros = emit(llvm.InsertValueOp(DenseArrayBase.from_list(builtin.i64, [band]), zeros, pinned)).res
+        self._cell = new_cell(
+            Cell(_cast(zeros, nvgpu.WarpgroupAccumulatorType(VectorType(builtin.f32, self.shape))))
+        )
+
+    def read(self, columns: range | None = None) -> Value:
+        """This thread's elements, in the order of `positions`. Wait for the products first.
+
+        `columns` picks some of them, from and to a multiple of 8.
+        """
+        rows, width = self.shape
+        columns = range(width) if columns is None else columns
+        if (
+            columns.step != 1
+            or not 0 <= columns.start < columns.stop <= width
+            or (columns.start | columns.stop) % 8
+        ):
+            raise mistake(f"columns must be a range within 0 to {width}, on multiples of 8; got {columns}")
+        whole = _cast(self._cell.ssa, self._lowered)
+        registers = [
+            _field(whole, band, register)
+            for band in range(rows // WGMMA_ROWS)
+            for register in range(columns.start // 2, columns.stop // 2)
+        ]
+        pinned = _pinned(registers)
+        return concatenate([Value(_field(pinned, i), Element.F32) for i in range(len(registers))])
+
+
+def mma(accumulator: Accumulator, a: Tile, b: Tile, *, pending: int = 0) -> None:
+    """Adds `a @ b`, then waits until at most `pending` of this warpgroup's calls are still running.
+
+    The tiles are swizzled. f32 is multiplied as tf32. With f32 and fp8, `a` and `b.T` must be contiguous.
+    """
+    require_warpgroups("mma")
+    if not (isinstance(accumulator, Accumulator) and isinstance(a, Tile) and isinstance(b, Tile)):
+        raise mistake("mma takes an accumulator and two tiles")
+    rows, columns = accumulator.shape
+    if len(a.shape) != 2 or (a.shape, b.shape) != ((rows, a.shape[1]), (a.shape[1], columns)):
+        raise mistake(f"{a.shape} @ {b.shape} does not give the accumulator's {accumulator.shape}")
+    if (
+        a.element not in _INPUTS
+        or b.element not in _INPUTS
+        or (a.element is not b.element and a.element.bytes * b.element.bytes > 1)
+    ):
+        raise mistake(f"mma takes f16, bf16, f32 or fp8 on both sides, got {a.element} and {b.element}")
+    if a.shape[1] * a.element.bytes % WGMMA_DEPTH_BYTES:
+        raise mistake(f"K must be a multiple of {WGMMA_DEPTH_BYTES // a.element.bytes}, got {a.shape[1]}")
+    transpose_a, transpose_b = a.placement.inner != -1, b.placement.inner != -2
+    if (transpose_a or transpose_b) and a.element.bytes != 2:
+        raise mistake(
+            f"with {a.element}, K must be contiguous in both tiles: load b as N x K, and pass its `.T`"
+        )
+    accumulator._cell.ssa = emit(
+        nvgpu.WarpgroupMmaOp(
+            _matrix_descriptor(a),
+            _matrix_descriptor(b),
+            accumulator._cell.ssa,
+            transpose_a=transpose_a,
+            transpose_b=transpose_b,
+            wait_group=operator.index(pending),
+        )
+    ).d
+
+
+def wait(pending: int = 0) -> None:
+    """Waits until at most `pending` of this warpgroup's calls of `mma` are still running."""
+    emit(nvvm.WgmmaWaitGroupOp(operator.index(pending)))
+
+
+def _matrix_descriptor(tile: Tile) -> SSAValue:
+    placement, span = tile.placement, tile.swizzle
+    if not span or not placement.inner:
+        raise mistake("mma needs swizzled tiles: give them and their maps a swizzle of 32, 64 or 128")
+    width, is_wide = span // tile.element.bytes, tile.shape[placement.inner] * tile.element.bytes > span
+    # Within a row, a part may start on any step of K.
+    if placement.grain % WGMMA_DEPTH_BYTES or (
+        placement.grain >= span and placement.grain % pattern_bytes(span)
+    ):
+        raise mistake("mma needs a tile that starts on a multiple of 8 rows of its swizzled memory")
+    panel_rows = placement.panel_bytes // span if is_wide else 8
+    if panel_rows % 8 or panel_rows > MAX_BOX_DIM:
+        raise mistake(f"a tile wider than its swizzle needs up to {MAX_BOX_DIM} rows, in steps of 8")
+    scalar = builtin.FloatTF32Type() if tile.element is Element.F32 else scalar_type(tile.element)
+    panel, matrix = shared_type(scalar, [panel_rows, width]), shared_type(scalar, tile.shape)
+    # The op reads the swizzle and the panels off the type of a map, and never the map itself.
+    pointer = pure("null", lambda: llvm.ZeroOp.create(result_types=[llvm.LLVMPointerType()]))
+    layout = _cast(pointer, nvgpu.TensorMapDescriptorType(panel, swizzle=span))
+    result = nvgpu.WarpgroupDescriptorType(matrix)
+    return emit(nvgpu.WarpgroupGenerateDescriptorOp(as_memref(tile, matrix), layout, result)).descriptor
+
+
+def _pinned(registers: Sequence[SSAValue]) -> SSAValue:
+    """The same registers as a struct, at this very point. LLVM would move them past a fence or a wait."""
+    count = len(registers)
+    constraints = ",".join([*["=f"] * count, *map(str, range(count)), "~{memory}"])
+    result = llvm.LLVMStructType.from_type_list([builtin.f32] * count)
+    return emit(llvm.InlineAsmOp("", constraints, registers, [result], has_side_effects=True)).results[0]
+
+
+def _field(struct: SSAValue, *position: int) -> SSAValue:
+    return emit(llvm.ExtractValueOp(DenseArrayBase.from_list(builtin.i64, position), struct, builtin.f32)).res
+
+
+def _cast(value: SSAValue, target: Attribute) -> SSAValue:
+    return pure((value, target), lambda: UnrealizedConversionCastOp.get([value], [target]))
