@@ -124,6 +124,7 @@ def test_model_larger_than_memory_keeps_attention_whole():
         x = torch.empty(512, 8192, 8192, dtype=torch.bfloat16)
     log = boxlift.explain(layer, x)
     assert sum("attention" in fallback.op for fallback in log.fallbacks) == 1
+    assert "norm1.weight" in [access.name for launch in log.launches for access in launch.accesses]
     assert {access.method for launch in log.launches for access in launch.accesses} == {"tma", "pointer"}
 
 
@@ -146,10 +147,12 @@ def test_leaves_later_compilations_alone():
         (lambda x: x + 1 if x.sum() > 0 else x, None, "computes no values.*record"),
         (lambda x: x[x > 0] + 1, None, "computes no values.*record"),
         (torch.neg, {"tma": True}, "no option 'tma'"),
+        (torch.neg, "tma", "must be a dict"),
+        (partial(torch.sparse.mm, torch.ones(4, 4).to_sparse()), None, "without running it"),
         (torch.zeros(1), None, "function or a module first, got Tensor"),
         (nn.LazyLinear(4), None, "lazy module"),
     ],
 )
 def test_refusals(function, options, message):
     with pytest.raises(boxlift.BoxliftError, match=message):
-        boxlift.explain(function, rand(4), options=options)
+        boxlift.explain(function, rand(4, 4), options=options)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.against_eager import check
 from support.random_layouts import SEEDS, random_options, random_shape, random_view, shuffled
+from torch._subclasses import FakeTensorMode
 
 TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 TYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64] * 2
@@ -75,10 +76,19 @@ def test_random_chains_of_views(seed, device):
         value = steps[-1](value)
     kept = rng.randrange(len(steps))
 
-    def function(x):
+    def chain(x):
         values = []
         for step in steps:
             values.append(x := step(x))
         return x + 1, values[kept] - 1
+
+    # Tracing and eager can give an axis of extent 1 different strides, which then order a broadcast axis
+    # differently. A backend has to follow the trace, so there only the values are compared.
+    with FakeTensorMode() as mode:
+        traced = [result.stride() for result in chain(mode.from_tensor(x))]
+    agree = traced == [result.stride() for result in chain(x)]
+
+    def function(x):
+        return chain(x) if agree else [result.contiguous() for result in chain(x)]
 
     check(function, x, device=device, dynamic=False, **random_options(rng))

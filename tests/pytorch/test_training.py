@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,55 @@ def test_random_numbers_stay_in_pytorch(device):
     torch.manual_seed(3)
     assert torch.equal(found, function(x))
     assert len(log.fallbacks) == 1
+
+
+def results_and_gradients(function, x):
+    result = function(x := x.detach().requires_grad_())
+    return result, torch.autograd.grad(result, x, result.detach() + 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [
+        *product(["nearest", "nearest-exact"], [1, 2, 3]),
+        ("linear", 1),
+        ("bilinear", 2),
+        ("bicubic", 2),
+        ("trilinear", 3),
+    ],
+)
+def test_resizing_stays_whole(mode, rank):
+    def function(x):
+        return F.interpolate(x, scale_factor=2, mode=mode)
+
+    compiled = compile_with_boxlift(function, dynamic=True)
+    x = rand(2, *[5] * rank, 4).movedim(-1, 1)
+    with boxlift.record() as log:
+        found = results_and_gradients(compiled, x)
+    torch.testing.assert_close(found, results_and_gradients(function, x), rtol=0, atol=0, check_stride=True)
+    assert ["upsample" in fallback.op for fallback in log.fallbacks] == [True, True]
+    assert not log.launches
+
+
+def test_antialiased_resizing_under_dynamic_shapes():
+    def function(x):
+        return F.interpolate(x, size=3, mode="bicubic", antialias=True)
+
+    x = rand(2, 7, 5, 4).movedim(-1, 1)
+    found = results_and_gradients(compile_with_boxlift(function, dynamic=True), x)
+    torch.testing.assert_close(found, results_and_gradients(function, x), check_stride=True)
+
+
+def test_losses_and_norms_leave_nothing_to_pytorch_under_dynamic_shapes(device):
+    def function(x):
+        y = F.group_norm(x, 2)
+        return F.mse_loss(y, x * 2) + F.pairwise_distance(x, y).mean() + torch.dist(x, y, 1)
+
+    x = rand(3, 4, 5).to(device)
+    with boxlift.record() as log:
+        found = results_and_gradients(compile_with_boxlift(function, dynamic=True), x)
+    torch.testing.assert_close(found, results_and_gradients(function, x), rtol=1e-4, atol=1e-4)
+    assert not log.fallbacks
 
 
 watched = []

@@ -115,6 +115,15 @@ def test_cap_drops_the_least_recently_used_and_only_entries(tmp_path):
     assert (tmp_path / "notes.txt").exists()
 
 
+def test_entry_larger_than_the_cap_spares_the_others(tmp_path):
+    cache = DiskCache(tmp_path, max_bytes=25_000)
+    cache.store("small", "x", RECIPE)
+    for file in tmp_path.iterdir():
+        os.utime(file, (1, 1))
+    cache.store("large", "x" * 30_000, RECIPE)
+    assert [key for key in ("small", "large") if cache.load(key)] == ["small"]
+
+
 def test_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("BOXLIFT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("BOXLIFT_CACHE_MAX_BYTES", "1000")

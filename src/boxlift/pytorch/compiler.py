@@ -1,5 +1,6 @@
 """From Dynamo's graph, through AOTAutograd, to a graph of fused regions and what is left to PyTorch."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from boxlift.pytorch.decompositions import decompositions
 from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.options import parse_options
 from boxlift.pytorch.partition import partition
+from boxlift.pytorch.whole_ops import WHOLE, traced_with
 
 
 def backend(
@@ -31,10 +33,7 @@ def compile_graphs(
     graph: fx.GraphModule, example_inputs: Sequence[Any], execution: Execution
 ) -> Callable[..., Any]:
     """Compiles the forward graph now, and the backward one when it is first needed."""
-    # Dynamo calls the user's variable `x` "L_x_".
-    names = [
-        str(node.target).removeprefix("L_").strip("_") for node in graph.graph.find_nodes(op="placeholder")
-    ]
+    names = [_user_name(str(node.target)) for node in graph.graph.find_nodes(op="placeholder")]
 
     def compile_graph(aten_graph: fx.GraphModule, _: Sequence[Any], *, inference: bool = False) -> Any:
         user_names = {
@@ -56,4 +55,12 @@ def compile_graphs(
         decompositions=decompositions(execution.options),
         keep_inference_input_mutations=True,
     )
-    return compile_with_autograd(graph, example_inputs)
+    with traced_with(WHOLE):
+        return compile_with_autograd(graph, example_inputs)
+
+
+def _user_name(name: str) -> str:
+    """Dynamo calls the user's `x` "L_x_", and `self.norm.bias` "L_self_modules_norm_parameters_bias_"."""
+    path = re.sub("_(modules|parameters|buffers)_", ".", re.sub("^[LG]_", "", name).strip("_"))
+    # It wraps a module of PyTorch's own in a function, whose variable for it is `fn`.
+    return re.sub(r"^(self|fn)\.", "", path)

@@ -29,7 +29,8 @@ _PYTORCHS_OWN = """
     log_sigmoid_backward logit_backward mish_backward mse_loss mse_loss_backward
     native_batch_norm native_batch_norm_backward native_dropout_backward native_group_norm_backward
     native_layer_norm native_layer_norm_backward select_backward sigmoid_backward silu_backward
-    slice_backward smooth_l1_loss smooth_l1_loss_backward softplus_backward tanh_backward threshold_backward
+    slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
+    softplus_backward tanh_backward threshold_backward
 """
 
 _BATCH_NORMS = [
@@ -63,6 +64,7 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.argmin.default: statistics.argmin,
     aten.count_nonzero.default: statistics.count_nonzero,
     aten.count_nonzero.dim_IntList: statistics.count_nonzero,
+    aten.dist.default: statistics.dist,
     aten.linalg_vector_norm.default: statistics.linalg_vector_norm,
     aten.logsumexp.default: statistics.logsumexp,
     aten.max.default: torch.amax,
@@ -73,6 +75,10 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.min.dim: statistics.min_along,
     aten.nansum.default: statistics.nansum,
     aten.native_group_norm.default: statistics.native_group_norm,
+    aten.norm.Scalar: statistics.norm,
+    aten.norm.ScalarOpt_dim: statistics.norm,
+    aten.norm.ScalarOpt_dim_dtype: statistics.norm,
+    aten.norm.ScalarOpt_dtype: statistics.norm,
     aten.std.correction: statistics.std,
     aten.std_mean.correction: statistics.std_mean,
     aten.var.correction: statistics.var,

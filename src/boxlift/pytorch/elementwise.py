@@ -82,6 +82,7 @@ _ARITHMETIC: dict[str, _Function] = {
     "softplus": numerics.softplus,
     "sub": numerics.subtract,
     "threshold": lambda x, threshold, value: (x <= threshold).select(value, x),
+    "true_divide": numerics.divide,
     "trunc": partial(numerics.whole_number, rounding=Op.TRUNC),
 }
 

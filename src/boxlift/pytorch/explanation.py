@@ -1,14 +1,18 @@
 """The log that a call would record, found by making the call on fake tensors."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 
 from boxlift.errors import InputError, UnsupportedError
 from boxlift.pytorch.compiler import compile_graphs
@@ -16,7 +20,11 @@ from boxlift.pytorch.execution import Execution, Launch
 from boxlift.pytorch.nodes import aten
 from boxlift.pytorch.options import Options, parse_options
 from boxlift.pytorch.stand_ins import StandIns
+from boxlift.pytorch.whole_ops import traced_with
 from boxlift.runtime import Fallback, Launcher, Log
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+_DROPOUT_POSITION = 4
 
 
 class _DryRun(Execution):
@@ -49,7 +57,8 @@ def explain(
     dry_run = _DryRun(replace(parsed, emulate=parsed.emulate or stand_ins.found_meta), stand_ins)
 
     def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        with _attention_stays_whole() if stand_ins.found_meta else nullcontext():
+        as_on_a_gpu = {_ATTENTION: {torch._C.DispatchKey.AutogradCPU: _attention_without_dropout}}
+        with traced_with(as_on_a_gpu if stand_ins.found_meta else {}):
             return compile_graphs(graph, example_inputs, dry_run)
 
     # Static and isolated, these graphs neither make the user's own dynamic nor count against their limit.
@@ -66,22 +75,14 @@ def explain(
                 f"explain computes no values, but the function needs them for {error.func}: "
                 "explain the parts before and after it, or run it under boxlift.record()"
             ) from error
+        except UnsupportedOperatorException as error:
+            raise UnsupportedError(
+                f"PyTorch cannot tell the shape of {error.func} without running it"
+            ) from error
     return dry_run.log
 
 
-@contextmanager
-def _attention_stays_whole() -> Iterator[None]:
+def _attention_without_dropout(*args: Any, **kwargs: Any) -> Any:
     """A GPU has a fused attention with dropout. The CPU, whose rules stand in, has one only without."""
-    attention, key = aten.scaled_dot_product_attention.default, torch._C.DispatchKey.AutogradCPU
-
-    def without_dropout(*args: Any, **kwargs: Any) -> Any:
-        # Dropout is the fifth argument, and a call that leaves it out has none.
-        return attention.decompose(*args[:4], *[0.0][: len(args[4:])], *args[5:], **kwargs)
-
-    # Only tracing consults this table, and Dynamo traces one frame at a time.
-    attention.py_impl(key)(without_dropout)
-    try:
-        yield
-    finally:
-        del attention.py_kernels[key]
-        attention._dispatch_cache.clear()
+    undropped = (0.0 if position == _DROPOUT_POSITION else value for position, value in enumerate(args))
+    return _ATTENTION.decompose(*undropped, **kwargs)

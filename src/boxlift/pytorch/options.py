@@ -16,6 +16,8 @@ class Options(PlanOptions):
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
+    if not isinstance(given, Mapping):
+        raise InputError(f"boxlift's options must be a dict, got {given!r}")
     defaults = {field.name: field.default for field in fields(Options)}
     for name, value in given.items():
         if name not in defaults:

@@ -101,7 +101,8 @@ class Region:
 
     @cached_property
     def _halves(self) -> list["Region"]:
-        return [Region(half, self._execution, warns=False) for half in self._graph.halves()]
+        halves = self._graph.cut_before(len(self._graph.ops) // 2)
+        return [Region(half, self._execution, warns=False) for half in halves]
 
     @cached_property
     def _in_pytorch(self) -> torch.fx.GraphModule:

@@ -94,6 +94,21 @@ def linalg_vector_norm(
     return _finish(norm, axes, keepdim, dtype)
 
 
+def norm(
+    x: Tensor,
+    p: float | None = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    return linalg_vector_norm(x, 2 if p is None else p, dim, keepdim, dtype=dtype)
+
+
+def dist(a: Tensor, b: Tensor, p: float = 2) -> Tensor:
+    return linalg_vector_norm(a - b, p)
+
+
 def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     axes, wide = _axes(x, dim), _wide(x)
     peak = wide.amax(axes, True)

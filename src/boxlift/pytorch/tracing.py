@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -74,12 +75,13 @@ class RegionGraph:
     def ops(self) -> list[str]:
         return [str(node.target) for node in self._rules]
 
-    def halves(self) -> list["RegionGraph"]:
-        """Two regions that do the work of this one, one after the other."""
+    def cut_before(self, *positions: int) -> list["RegionGraph"]:
+        """Regions that do the work of this one, one after the other. The positions count its `ops`."""
         rules = list(self._rules.items())
-        parts = dict(rules[: len(rules) // 2]), dict(rules[len(rules) // 2 :])
-        crossing = {root(source) for node in parts[1] for source in node.all_input_nodes} - parts[1].keys()
-        stored = crossing.union(self.outputs)
+        parts = [dict(rules[start:stop]) for start, stop in pairwise(sorted({0, *positions, len(rules)}))]
+        stored = set(self.outputs)
+        for part in parts:
+            stored |= {root(source) for node in part for source in node.all_input_nodes} - part.keys()
         return [
             RegionGraph(part, [node for node in part if node in stored], self.device, self._names)
             for part in parts

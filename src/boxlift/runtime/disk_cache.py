@@ -86,8 +86,9 @@ class DiskCache:
                     files.append((file.stat().st_mtime_ns, file.stat().st_size, file.path))
         total = 0
         for _, size, path in sorted(files, reverse=True):
-            total += size
-            if total > self.max_bytes:
+            # A file that could never fit does not push the others out.
+            total += size if size <= self.max_bytes else 0
+            if max(total, size) > self.max_bytes:
                 Path(path).unlink(missing_ok=True)
 
 

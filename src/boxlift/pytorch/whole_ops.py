@@ -1,0 +1,69 @@
+"""Keeps whole the ops that PyTorch's tracer takes apart before any backend is asked.
+
+It turns `interpolate` into up to 16 gathers. Inductor fuses those again, but left to PyTorch they are slower
+than the one op.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+
+from boxlift.pytorch.nodes import aten
+
+Kernels = Mapping[OpOverload, Mapping[DispatchKey, Callable[..., Any] | None]]
+"""What the tracer runs for each op. None leaves it to eager's own kernel."""
+
+_RESIZES = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+"""
+_GRADIENT_KEEPS_FORMAT = ("nearest2d", "exact2d", "bilinear2d", "trilinear3d")
+_BEFORE_AUTOGRAD = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+
+
+def _resize(op: OpOverload, x: torch.Tensor, size: Sequence[int] | None, *others: Any) -> Any:
+    *align_corners, scales = others
+    size = upsample_compute_output_size(x.shape, size, scales)
+    return op(x, size, *align_corners, *(scales or [None] * len(size)))
+
+
+def _gradient_of_resize(name: str, gradient: torch.Tensor, _: Any, size: Sequence[int], *others: Any) -> Any:
+    """The result's layout. PyTorch's own rule for it takes no symbolic sizes."""
+    keeps = name.endswith(_GRADIENT_KEEPS_FORMAT)
+    layout = suggest_memory_format(gradient) if keeps else torch.contiguous_format
+    return torch.empty(size, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+
+
+def _whole() -> Iterator[tuple[OpOverload, Mapping[DispatchKey, Callable[..., Any] | None]]]:
+    for name in _RESIZES.split():
+        op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
+        yield op.default, dict.fromkeys(_BEFORE_AUTOGRAD)
+        yield op.vec, dict.fromkeys(_BEFORE_AUTOGRAD, partial(_resize, op.default))
+        yield backward.default, {DispatchKey.Meta: partial(_gradient_of_resize, name)}
+    # The tracer keeps this one whole itself, but lacks the same rule.
+    name = "_upsample_bicubic2d_aa"
+    yield getattr(aten, f"{name}_backward").default, {DispatchKey.Meta: partial(_gradient_of_resize, name)}
+
+
+WHOLE: Kernels = dict(_whole())
+
+
+@contextmanager
+def traced_with(kernels: Kernels) -> Iterator[None]:
+    """Only tracing consults these tables, and Dynamo traces one frame at a time."""
+    with ExitStack() as stack:
+        for op, replacements in kernels.items():
+            table = {key: kernel for key, kernel in {**op.py_kernels, **replacements}.items() if kernel}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels, table, clear=True))
+            op._dispatch_cache.clear()
+        yield
