@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from emulator.harness import aligned, run, wait
 
 from boxlift import KernelFault
+from emulator.harness import aligned, run, wait
 
 TOP = ".shared .align 8 .b64 full; .shared .align 8 .b64 empty;"
 # %r1 is the thread's own word of shared memory, %r2 its neighbour's, and %r3 one of the other warp.
@@ -77,6 +77,31 @@ RULES = {
         ld.shared.u32 %r0, [%s];""",
         "relaxed",
         "release",
+    ),
+    "the last warp to count itself": (
+        "race: a read of smem",
+        f"""@%w0 st.shared.u32 [%s+512], 0; {SYNC} {WRITE} or.pred %p0, %w0, %p6; @!%p0 exit;
+        atom.?.cta.shared.add.u32 %r0, [%s+512], 1; setp.eq.u32 %p0, %r0, 1; @%p0 {READ_FAR}""",
+        "acquire",
+        "acq_rel",
+    ),
+    "a mask that leaves a thread out": (
+        "barrier-misuse: .* does not name it",
+        "vote.sync.any.pred %p0, %p7, ?;",
+        "0xffff",
+        "-1",
+    ),
+    "a shuffle from an absent lane": (
+        "(?s)uninitialized: a value from an absent lane.*takes no part",
+        f"setp.gt.u32 %p0, %t, 15; @%p0 exit; shfl.sync.down.b32 %r0, %t, 8, 31, 0xffff; ? {OUTPUT}",
+        "",
+        "setp.lt.u32 %p0, %t, 8; @%p0",
+    ),
+    "reserved shared memory": (
+        "out-of-bounds: .* outside the CTA's shared memory",
+        f"mov.u32 %r4, ?; ld.shared.u32 %r0, [%r4]; {OUTPUT}",
+        "512",
+        "%reserved_smem_offset_1",
     ),
     "a load in flight": (
         "(?s)race: a read.*cp.async.bulk",
@@ -331,7 +356,16 @@ RULES = {
         "0",
         "4",
     ),
-    "two CTAs write": ("race: a write of global", "@%w0 st.global.u32 [%a0], ?;", "%c", "7"),
+    "a grid barrier": (
+        "race: a read of global",
+        f"""{OUTPUT} {SYNC} @!%w0 bra go; mov.u32 %r4, %envreg2; mov.u32 %r5, %envreg1;
+        mov.b64 %d0, {{%r4, %r5}}; red.release.gpu.add.u32 [%d0+4], 1;
+        spin: ld.acquire.gpu.u32 %r0, [%d0+4]; setp.lt.u32 %p0, %r0, 2; @%p0 bra spin;
+        go: ? xor.b32 %r4, %g, 64; mad.wide.u32 %d0, %r4, 4, %a0; ld.global.u32 %r0, [%d0];""",
+        "",
+        SYNC,
+    ),
+    "two CTAs write": ("race: a write of global.* of argument 0", "@%w0 st.global.u32 [%a0], ?;", "%c", "7"),
     "a CTA reads another's": (
         "race: a (read|write) of global",
         f"{OUTPUT} xor.b32 %r4, %g, ?; mad.wide.u32 %d0, %r4, 4, %a0; ld.global.u32 %r0, [%d0];",
@@ -471,6 +505,15 @@ def test_a_report_names_both_accesses_by_source_line():
     ]
 
 
+@pytest.mark.parametrize(
+    ("symbol", "name"),
+    [("_ZZ5scalePfE4tile", "tile"), ("_ZZ1kILi4EEvvE2s2_0", "s2"), ("_ZN3lib4smemE", "smem"), ("a1b", "a1b")],
+)
+def test_a_report_gives_a_variable_its_name_in_the_source(symbol, name):
+    with pytest.raises(KernelFault, match=rf"a write of {name}\+0"):
+        run(f"st.shared.u32 [{symbol}], %t;", top=f".shared .b32 {symbol};")
+
+
 def test_a_fault_in_one_cta_of_many_names_it():
     with pytest.raises(KernelFault, match=r"thread 5 of CTA \(700, 0, 0\)"):
         run("setp.eq.u32 %p0, %g, 22405; @%p0 st.shared.u32 [%s], 1; ld.shared.u32 %r0, [%s];", grid=900)
@@ -481,6 +524,13 @@ def test_an_endless_loop_uses_up_a_budget_that_can_be_raised():
     with pytest.raises(KernelFault, match=r"deadlock: .* budget of 30000 steps"):
         run(body, budget=30000)
     assert run(body, budget=70000).warp_instructions > 60000
+
+
+@pytest.mark.parametrize("busywork", ["add.u32 %r1, %r1, 1;", "st.global.u32 [%at0+512], %g;"])
+def test_a_poll_that_keeps_busy_uses_up_the_budget_too(busywork):
+    body = f"spin: ld.volatile.global.u32 %r0, [%a0]; {busywork} setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"
+    with pytest.raises(KernelFault, match="deadlock"):
+        run(f"{body} st.global.u32 [%at0], %r1;", np.zeros(256, np.int32), grid=2, budget=3000)
 
 
 def test_a_loop_whose_counter_lives_in_shared_memory_is_no_deadlock():

@@ -6,12 +6,12 @@ import sys
 
 import numpy as np
 import pytest
-from emulator.harness import HEADER, aligned, kernel, wait
 
 import boxlift
 from boxlift.cli import main
 from boxlift.emulator import progress
 from boxlift.errors import InputError, KernelFault, UnsupportedError
+from emulator.harness import HEADER, aligned, kernel, run, wait
 
 ARRAY = np.zeros(32, np.int32)
 DOUBLE = kernel(
@@ -38,6 +38,8 @@ def emulate(ptx, **changes):
         ("add.u32 %r0, 1;", InputError, "expected 3 operands, found 2"),
         ("add.u32 %r0, 1, 2 3;", InputError, "line 14: cannot read the integer '2 3'"),
         ("ld.global.u32 %r0, [%a0;", InputError, "line 14: expected ',' or ']'"),
+        ("@smem ret;", InputError, "the guard smem must be a declared .pred register"),
+        ("setp.eq.u32 (), 1, 1;", InputError, "expected a destination"),
         ("bra nowhere;", InputError, "line 14: the label is not defined"),
         ("{" * 100, InputError, "deeper than the limit of 64"),
         ("mov.b32 %r0, " + "{" * 100 + ";", InputError, "deeper than the limit of 8"),
@@ -109,6 +111,40 @@ def test_a_pointer_reaches_its_whole_allocation_and_no_further():
         emulate(DOUBLE, args=[np.frombuffer(bytes(128), np.int32)])
 
 
+STRUCT = f"""{HEADER}.visible .entry test(.param .align 8 .b8 s[24]) {{ .reg .b32 %r<2>; .reg .b64 %d;
+    ld.param.s8 %r0, [s]; ld.param.u64 %d, [s+8]; ld.param.s16 %r1, [s+16]; add.s32 %r0, %r0, %r1;
+    st.global.u32 [%d], %r0; }}"""
+
+
+def test_a_tuple_is_laid_out_as_a_struct():
+    out = np.zeros(1, np.int32)
+    emulate(STRUCT, args=[(np.int8(-3), (out, np.int16(500)))])
+    assert out.tolist() == [497]
+    with pytest.raises(InputError, match="argument 0, field 1, is of type int"):
+        emulate(STRUCT, args=[(out, 1)])
+
+
+@pytest.mark.parametrize("alignment", [64, 128])
+def test_a_map_in_a_struct_is_aligned_as_the_parameter_is(alignment):
+    tensor = aligned(np.zeros(4, np.int32))
+    ptx = f"""{HEADER}.visible .entry test(.param .align {alignment} .b8 s[{alignment + 128}]) {{
+        .reg .b32 %r; .reg .b64 %d; .shared .align 128 .b32 tile[4];
+        ld.param.u32 %r, [s]; st.shared.v4.u32 [tile], {{%r, %r, %r, %r}}; fence.proxy.async;
+        cvta.param.u64 %d, s+{alignment};
+        cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%d, {{0}}], [tile];
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0; }}"""
+    emulate(ptx, block=1, args=[(np.int32(7), boxlift.TensorMap(tensor, (4,)))])
+    assert tensor.tolist() == [7] * 4
+
+
+def test_a_packed_initializer_holds_an_address_byte_by_byte():
+    parts = ", ".join(f"{0xFF << 8 * index:#x}(generic(word))" for index in range(8))
+    top = f".global .u32 word = 77; .global .align 8 .u8 packed[8] = {{{parts}}};"
+    out = np.zeros(32, np.int32)
+    run("ld.global.u64 %d0, [packed]; ld.u32 %r0, [%d0]; st.global.u32 [%at0], %r0;", out, top=top)
+    assert (out == 77).all()
+
+
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
     stream = io.StringIO()
@@ -155,6 +191,14 @@ def test_the_command_saves_what_the_kernel_wrote(command):
     assert not np.load("out.npy").any()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_command_takes_structs_a_trace_and_a_file_from_windows(command, tmp_path, encoding):
+    (tmp_path / "add.ptx").write_text(STRUCT, encoding, newline="\r\n")
+    assert command("--grid 1 --save after --trace run.json [ i8:-3 [ out.npy i16:500 ] ]")[0] == 0
+    assert np.load("after/out.npy")[0] == 497
+    assert "st.global" in (tmp_path / "run.json").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -165,6 +209,9 @@ def test_the_command_saves_what_the_kernel_wrote(command):
         ("--grid 1 in.npy:box=4x8 gone.npy i32:0", "argument 1 (gone.npy)"),
         ("--grid 1 in.npy:box=4x8 out.npy 7", "argument 2 (7): expected null"),
         ("--grid 1 in.npy:box=4x8 out.npy i8:300", "argument 2 (i8:300)"),
+        ("--grid 1 [ out.npy", "argument 0 opens a struct"),
+        ("--grid 1 in.npy:box=4x8 out.npy f16:1e9", "argument 2 (f16:1e9)"),
+        ("--grid 1 --save . in.npy:box=4x8 out.npy i32:0", "would overwrite"),
         ("--grid many", "--grid must be integers"),
     ],
 )

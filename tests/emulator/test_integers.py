@@ -127,6 +127,18 @@ def permuted(a, b, selector):
         ("lop3.b32 $d, $a, $b, $c, 0x1A;", 3, lambda a, b, c: (a & b | c) ^ a),
         ("lop3.and.b32 _|%p0, $a, $b, 0, 0xC0, 1; selp.b32 $d, 1, 0, %p0;", 2, lambda a, b: a & b != 0),
         ("mad.lo.u32 $d, $a, (1 << 4) | 010, -7 / 2 + ~0x3U * (2 + (1));", 1, lambda a: a * 24 - 15),
+        (
+            "vabsdiff4.u32.u32.u32.add",
+            3,
+            lambda a, b, c: c + sum(abs((a >> n & 255) - (b >> n & 255)) for n in (0, 8, 16, 24)),
+        ),
+        (
+            "vabsdiff4.s32.s32.s32",
+            3,
+            lambda a, b, c: sum(
+                abs((a >> n & 255 ^ 128) - (b >> n & 255 ^ 128)) << n for n in (0, 8, 16, 24)
+            ),
+        ),
         ("prmt.b32", 3, permuted),
         ("prmt.b32 $d, $a, $b, 0x7140;", 2, lambda a, b: permuted(a, b, 0x7140)),
         ("prmt.b32.f4e", 3, lambda a, b, c: (b << 32 | a) >> 8 * (c % 4)),

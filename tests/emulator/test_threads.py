@@ -165,7 +165,7 @@ def test_ctas_that_keep_counting_while_they_spin_starve_nobody():
     body = """@!%w0 exit; setp.eq.u32 %p0, %c, 199; @%p0 st.release.gpu.u32 [%a0], 6;
         spin: red.global.add.u32 [%a0+4], 1; ld.acquire.gpu.u32 %r0, [%a0];
         setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"""
-    run(body, cells, grid=200, block=1024, budget=20000)
+    run(body, cells, grid=200, block=1024, budget=100_000)
     assert cells[1] >= 200
 
 

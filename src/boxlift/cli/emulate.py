@@ -1,6 +1,9 @@
 """`boxlift emulate`: runs a PTX file on the emulator, with arguments from the command line."""
 
+import codecs
 import dataclasses
+import io
+import math
 import mmap
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,9 +17,11 @@ from boxlift.hopper.elements import Element
 from boxlift.hopper.tensor_map import TensorMap
 
 _ELEMENTS = {str(element): element for element in Element}
+_MAX_STRUCT_DEPTH = 16
 _ARGUMENTS_HELP = (
     "One for each .param: a scalar such as i32:7 or f32:1.5; null; x.npy for a pointer; "
-    "or x.npy:box=32x64 for a tensor map, which also takes :swizzle=128, :fill=nan and :type=bf16."
+    "or x.npy:box=32x64 for a tensor map, which also takes :swizzle=128, :fill=nan and :type=bf16. "
+    "The fields of a struct go between [ and ], with spaces around each."
 )
 
 
@@ -41,14 +46,15 @@ def emulate_command(
 ) -> None:
     """Run a PTX kernel on the CPU and check it. Exits with 1 on a fault. The .npy files are not changed."""
     arrays: dict[Path, Any] = {}
-    args = []
-    for index, text in enumerate(arguments or ()):
-        try:
-            args.append(_argument(text, arrays))
-        except (OSError, EOFError, OverflowError, ValueError) as error:
-            raise InputError(f"argument {index} ({text}): {error}") from None
+    args = _arguments(arguments or [], arrays)
     if save and len({path.name for path in arrays}) < len(arrays):
         raise InputError("--save needs the .npy files to have different names")
+    written = {
+        path.resolve()
+        for path in ([save / each.name for each in arrays] if save else []) + ([trace] if trace else [])
+    }
+    if lost := written & {file.resolve(), *arrays}:
+        raise InputError(f"the command would overwrite its input {min(lost)}; choose another place to write")
     result = emulate(
         _read(file),
         grid=_sizes("--grid", grid),
@@ -70,7 +76,10 @@ def emulate_command(
 
 def _read(file: Path) -> str:
     """Reads no further than is needed to refuse a file that is too long."""
-    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+    with file.open("rb") as raw:
+        # PowerShell redirects a compiler's output as UTF-16.
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        stream = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
         return stream.read(MAX_PTX_CHARACTERS + 1)
 
 
@@ -89,6 +98,26 @@ def _element(name: str) -> Element:
     return _ELEMENTS[name]
 
 
+def _arguments(words: list[str], arrays: dict[Path, Any]) -> list[Any]:
+    levels: list[list[Any]] = [[]]
+    for word in words:
+        if word == "[" and len(levels) <= _MAX_STRUCT_DEPTH:
+            levels.append([])
+        elif word == "[":
+            raise InputError(f"structs nest deeper than the limit of {_MAX_STRUCT_DEPTH}")
+        elif word == "]" and len(levels) > 1:
+            fields = levels.pop()
+            levels[-1].append(tuple(fields))
+        else:
+            try:
+                levels[-1].append(_argument(word, arrays))
+            except (OSError, EOFError, OverflowError, ValueError) as error:
+                raise InputError(f"argument {len(levels[0])} ({word}): {error}") from None
+    if len(levels) > 1:
+        raise InputError(f"argument {len(levels[0])} opens a struct, but no ] closes it")
+    return levels[0]
+
+
 def _argument(text: str, arrays: dict[Path, Any]) -> Any:
     if text == "null":
         return None
@@ -96,7 +125,12 @@ def _argument(text: str, arrays: dict[Path, Any]) -> Any:
     if not suffix:
         name, _, value = text.partition(":")
         element = _element(name)
-        return element.dtype.type(float(value) if element.is_float else int(value, 0))
+        number = float(value) if element.is_float else int(value, 0)
+        with np.errstate(over="ignore"):
+            scalar = element.dtype.type(number)
+        if math.isfinite(number) and not np.isfinite(scalar):
+            raise ValueError(f"the number is too large for {name}")
+        return scalar
     path = Path(stem + suffix).resolve()
     if path not in arrays:
         arrays[path] = _load(path)

@@ -13,6 +13,7 @@ from boxlift.emulator.map_format import encode_map
 from boxlift.emulator.module import load_module
 from boxlift.errors import InputError
 from boxlift.hopper.arrays import ArrayView, describe, is_array
+from boxlift.hopper.limits import TENSOR_MAP_ALIGNMENT_BYTES, TENSOR_MAP_BYTES
 from boxlift.hopper.tensor_map import TensorMap, contents
 from boxlift.hopper.tiled_map import TiledMap
 
@@ -49,7 +50,8 @@ def emulate(
 
     `grid` counts CTAs, and `shared` the bytes of dynamic shared memory. `args` has one item for each
     `.param`: a `TensorMap` (by value), a NumPy array or torch CPU tensor (a pointer, which may reach anywhere
-    in the allocation that it is a view of), a NumPy scalar, or None (a null pointer).
+    in the allocation that it is a view of), a NumPy scalar, None (a null pointer), or a tuple
+    of these (a C struct).
 
     Raises `KernelFault` for a fault in the kernel; with `check=False`, only for one that would stop a GPU.
     A CTA that is still running after `budget` steps is reported as an endless loop. `reachable` lists
@@ -58,17 +60,25 @@ def emulate(
     """
     if not isinstance(args, Sequence) or isinstance(args, str):
         raise InputError(f"args must be a list with one item for each .param, got {type(args).__name__}")
-    encoded = [_encode(index, argument) for index, argument in enumerate([*args, *reachable])]
-    views = [view for _, view in encoded if view]
+    module, views = load_module(ptx), list[ArrayView]()
+    declared = dict(enumerate(module.kernel(entry).entry.function.parameters))
+    parameters = [
+        _encode(f"argument {index}", argument, views, declared[index].alignment if index in declared else 1)[
+            0
+        ]
+        for index, argument in enumerate(args)
+    ]
+    for index, array in enumerate(reachable):
+        _encode(f"reachable[{index}]", array, views, 1)
     writable = {view.allocation for view in views if view.writable}
     counters = launch(
-        load_module(ptx),
+        module,
         entry,
         grid=grid,
         block=block,
         cluster=cluster,
         shared=shared,
-        parameters=[value for value, _ in encoded[: len(args)]],
+        parameters=parameters,
         allocations=[view.allocation for view in views],
         read_only=[view.allocation for view in views if view.allocation not in writable],
         check=check,
@@ -78,22 +88,34 @@ def emulate(
     return Result(counters)
 
 
-def _encode(index: int, argument: Any) -> tuple[bytes, ArrayView | None]:
+def _encode(name: str, argument: Any, views: list[ArrayView], most_alignment: int) -> tuple[bytes, int]:
+    """The bytes and their alignment. `views` gets the arrays that they point to."""
     if argument is None:
-        return bytes(_POINTER_BYTES), None
+        return bytes(_POINTER_BYTES), _POINTER_BYTES
     if isinstance(argument, np.generic):
-        return argument.tobytes(), None
+        return argument.tobytes(), argument.dtype.alignment
+    if type(argument) is tuple:
+        struct, strictest = b"", 1
+        for index, field in enumerate(argument):
+            value, alignment = _encode(f"{name}, field {index},", field, views, most_alignment)
+            struct += bytes(-len(struct) % alignment) + value
+            strictest = max(strictest, alignment)
+        return struct + bytes(-len(struct) % strictest), strictest
     if isinstance(argument, TensorMap):
         argument = MapArgument(*contents(argument))
     tiled, array = argument if isinstance(argument, MapArgument) else (None, argument)
     if not is_array(array):
         raise InputError(
-            f"argument {index} is of type {type(argument).__name__}; pass an array, a TensorMap, None, "
+            f"{name} is of type {type(argument).__name__}; pass an array, a TensorMap, None, a tuple, "
             "or a NumPy scalar such as np.int32(1), whose type gives its size"
         )
     view = describe(array)
     if not view.on_host:
-        raise InputError(f"argument {index} is not in CPU memory, which is all that the emulator can reach")
+        raise InputError(f"{name} is not in CPU memory, which is all that the emulator can reach")
     if view.dtype_name == "object":
-        raise InputError(f"argument {index} is an array of Python objects; give it a numeric type")
-    return encode_map(tiled) if tiled else view.address.to_bytes(_POINTER_BYTES, "little"), view
+        raise InputError(f"{name} is an array of Python objects; give it a numeric type")
+    views.append(view)
+    if tiled:
+        # CUDA 13 aligns a map to 128 bytes, and CUDA 12 to 64.
+        return encode_map(tiled), max(TENSOR_MAP_ALIGNMENT_BYTES, min(most_alignment, TENSOR_MAP_BYTES))
+    return view.address.to_bytes(_POINTER_BYTES, "little"), _POINTER_BYTES

@@ -127,8 +127,10 @@ class Decoder:
 
     def pair(self, operand: Operand) -> tuple[Operand, Operand]:
         """Both sides of `a|b`, where the second is optional."""
-        first, second = (*self.items(operand), SINK)[:2]
-        return first, second
+        items = self.items(operand)
+        if len(items) not in (1, 2):
+            raise self.invalid("expected a destination of the form d or d|p")
+        return items[0], (*items, SINK)[1]
 
     def immediate(self, operand: Operand) -> int:
         if not isinstance(operand, Number) or not isinstance(operand.value, int):
@@ -204,6 +206,7 @@ class Decoder:
 
     def _symbol(self, name: Name) -> Reader:
         if name.text in SPECIAL_REGISTERS:
+            self.traits.special_registers.add(name.text)
             return SPECIAL_REGISTERS[name.text]
         if name.text in self.layout.function_addresses:
             address = constant(self.layout.function_addresses[name.text], S64)

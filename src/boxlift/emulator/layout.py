@@ -1,5 +1,6 @@
 """Gives every variable that a kernel uses its place, and lays out the generic address space."""
 
+import re
 import struct
 from collections.abc import Iterable, Iterator
 
@@ -91,11 +92,16 @@ class Layout:
         def bits(value: Operand) -> int:
             if isinstance(value, Number):
                 return literal_bits(value, variable.type)
+            if isinstance(value, Name) and value.mask:
+                return (address(value) & value.mask) // (value.mask & -value.mask) & 0xFF
+            return address(value) % (1 << variable.type.bits)
+
+        def address(value: Operand) -> int:
             if isinstance(value, Name) and value.text in self.function_addresses:
                 return self.function_addresses[value.text]
             if isinstance(value, Name) and (target := self.unit.scope.variables.get(value.text)):
                 base = globals_address if target.space == "global" else WINDOWS[target.space] * value.generic
-                return (base + self.offsets[target] + value.offset) % (1 << variable.type.bits)
+                return base + self.offsets[target] + value.offset
             raise InputError(f"PTX line {variable.line}: cannot evaluate the initializer of {variable.name}")
 
         return b"".join(bits(value).to_bytes(variable.type.bytes, "little") for value in variable.initializer)
@@ -106,7 +112,16 @@ class Layout:
         if not below:
             return f"shared address {address:#x}"
         variable = max(below, key=self.offsets.__getitem__)
-        return f"{variable.name}+{address - self.offsets[variable]}"
+        return f"{_source_name(variable.name)}+{address - self.offsets[variable]}"
+
+
+def _source_name(symbol: str) -> str:
+    """The last name in a C++ symbol: 'tile' for `_ZZ5scalePfE4tile`."""
+    for found in re.finditer(r"(?<!\d)[1-9]\d{0,3}", symbol if symbol.startswith("_Z") else ""):
+        end = found.end() + int(found[0])
+        if end <= len(symbol) and re.fullmatch(r"E?(_\d)?", symbol[end:]):
+            return symbol[found.end() : end]
+    return symbol
 
 
 def _within(size: int, limit: int, what: str) -> int:

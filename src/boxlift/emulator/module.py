@@ -101,6 +101,8 @@ def _decode_function(decoder: Decoder, body: list[Instruction]) -> list[Op]:
 def _guarded(decoder: Decoder, guard: Name, following: int) -> list[Op]:
     ops = list(decoder.ops)
     first = ops[0]
+    if not decoder.register(guard):
+        raise decoder.invalid(f"the guard {guard.text} must be a declared .pred register")
     predicate = decoder.read(Name(guard.text), PRED)
     decoder.emit(nothing)
     test = decoder.ops[-1]

@@ -109,6 +109,7 @@ class Traits:
     shared_granule_bytes: int = 16
     """The narrowest access that may reach shared memory."""
     uses_mbarriers: bool = False
+    special_registers: set[str] = field(default_factory=set)
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from boxlift.emulator.ptx.syntax import Instruction
 from boxlift.errors import FaultKind, KernelFault
 
 _MAX_RUNS_LISTED = 6
+_MAX_PLACES = 5
 _MAX_INSTRUCTION_CHARACTERS = 130
 
 
@@ -25,6 +26,8 @@ class Site(NamedTuple):
                 column = f":{source.column}" if source.column else ""
                 places.append(f"{self.files.get(source.file, f'file {source.file}')}:{source.line}{column}")
             source = source.inlined_at
+        if len(places) > _MAX_PLACES:
+            places[1 : 2 - _MAX_PLACES] = ["..."]
         in_ptx = f"PTX line {self.instruction.line}"
         return f"{', inlined at '.join(places)} ({in_ptx})" if places else in_ptx
 

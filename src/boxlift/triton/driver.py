@@ -49,6 +49,7 @@ class _Launcher:
             check=session.check,
             budget=session.budget,
             reachable=session.reachable,
+            trace=session.trace,
         )
         session.launches.append(
             Launch(metadata.name, ptx, grid, block, cluster, metadata.shared, args, result.counters)

@@ -1,6 +1,7 @@
 """`on_emulator`, and the record of what ran under it."""
 
 import importlib.util
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,22 +30,28 @@ class Session:
     check: bool
     budget: int
     reachable: Sequence[Any]
+    trace: str | os.PathLike[str] | None
     launches: list[Launch]
 
 
 @contextmanager
 def on_emulator(
-    *, check: bool = True, budget: int = DEFAULT_BUDGET, reachable: Sequence[Any] = ()
+    *,
+    check: bool = True,
+    budget: int = DEFAULT_BUDGET,
+    reachable: Sequence[Any] = (),
+    trace: str | os.PathLike[str] | None = None,
 ) -> Iterator[list[Launch]]:
     """Within the block, `kernel[grid](...)` is compiled for sm_90 by Triton, and emulated on CPU tensors.
 
     Yields a list that gets each launch. `check` and `budget` are as for `boxlift.emulate`. `reachable` lists
-    the tensors that kernels reach through addresses held in memory, and not through an argument.
+    the tensors that kernels reach through addresses held in memory, and not through an argument. Each
+    launch writes its timeline over the file `trace`.
     """
     if importlib.util.find_spec("triton") is None:
         raise UnsupportedError("on_emulator needs Triton; install it with: pip install 'boxlift[triton]'")
     from boxlift.triton.driver import activated
 
-    session = Session(check, budget, reachable, [])
+    session = Session(check, budget, reachable, trace, [])
     with activated(session):
         yield session.launches

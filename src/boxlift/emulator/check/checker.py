@@ -27,6 +27,7 @@ from boxlift.emulator.ptx.types import Array, packed, unpacked
 from boxlift.emulator.report import Mention, Site
 from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.fragments import WARPGROUP_THREADS
+from boxlift.hopper.limits import WARP_THREADS
 
 if TYPE_CHECKING:
     from boxlift.emulator.machine.cohort import Cohort
@@ -178,21 +179,30 @@ class Checker:
             return
         for flag in flags.tolist():
             group = lanes.threads[addresses[0] == flag]
-            posted = self.flags.get(flag) if access.reads else None
-            if posted is not None:
-                self.acquire(group, posted)
-            if not access.writes:
-                continue
-            self.flags.pop(flag, None)
-            if access.releases or self.memory_fences[group].any():
-                clock = self.release(group)
-                if not access.releases:
-                    clock[group] = self.memory_fences[group]
-                posted = clock if posted is None else np.maximum(clock, posted)
-            if posted is not None:
-                self.flags[flag] = posted
+            releases = access.writes and (access.releases or self.memory_fences[group].any())
+            # Warps take turns at an atomic, so a later one learns what an earlier one released.
+            firsts = np.flatnonzero(np.diff(group // WARP_THREADS)) + 1
+            for turn in np.split(group, firsts) if releases and access.reads else [group]:
+                self._pass_flag(flag, turn, access, releases=bool(releases))
         if len(self.flags) > _MAX_FLAGS**2:
             self.flags = dict(list(self.flags.items())[_MAX_FLAGS:])
+
+    def _pass_flag(self, flag: int, lanes: Array, access: Access, *, releases: bool) -> None:
+        posted = self.flags.get(flag) if access.reads else None
+        if posted is not None:
+            self.acquire(lanes, posted)
+        if not access.writes:
+            return
+        self.flags.pop(flag, None)
+        if releases:
+            clock = self.release(lanes)
+            if not access.releases:
+                clock[lanes] = self.memory_fences[lanes]
+            posted = clock if posted is None else np.maximum(clock, posted)
+            if access.reads and len(lanes) > 1:
+                self.acquire(lanes[-1:], posted)
+        if posted is not None:
+            self.flags[flag] = posted
 
     # Lifetimes
 

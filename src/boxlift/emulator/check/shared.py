@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from boxlift.emulator.check.clocks import Kind
+from boxlift.emulator.layout import SHARED_START
 from boxlift.emulator.ptx.types import Array, unpacked
 from boxlift.emulator.report import Mention
 from boxlift.errors import FaultKind, KernelFault
@@ -59,6 +60,7 @@ class SharedShadow:
         # A slot for each warp of the CTA, each CTA of the cluster, each warpgroup's wgmmas, and copies.
         self._slots = self._warps + geometry.ctas + self._warps // 4 + 1
         self.unwritten = np.full(size, 0xFF, np.uint8)
+        self.unwritten.reshape(geometry.ctas, -1)[:, :SHARED_START] = 0
         self._writes = np.zeros(granules, np.int64)
         self._reads = np.zeros((granules, self._slots, 2), np.int64)
         self._was_read = np.zeros(granules, bool)

@@ -120,10 +120,13 @@ def reaches_output(strand: Strand, stored: Array, alternatives: Array) -> None:
 
 def _fault(strand: Strand, wrong: Array, use: str) -> KernelFault:
     checker = strand.cohort.checker
+    source, fix = "unwritten shared memory", "write those bytes first and synchronize, or mask the value"
+    if checker and checker.origin and checker.origin.site.instruction.opcode.startswith("shfl"):
+        source, fix = "an absent lane", "run the shuffle in that lane too, or mask the value"
     return strand.fault(
         FaultKind.UNINITIALIZED,
-        f"a value from unwritten shared memory {use}",
-        "write those bytes first and synchronize, or mask the value",
+        f"a value from {source} {use}",
+        fix,
         *([checker.origin] if checker and checker.origin else []),
         by=strand.culprits(wrong)[0],
     )

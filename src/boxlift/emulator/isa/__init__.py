@@ -18,6 +18,7 @@ from boxlift.emulator.isa import (  # noqa: F401
     tiles,
     warp,
     wgmma,
+    wmma,
 )
 from boxlift.emulator.isa.registry import find_rule
 

@@ -7,6 +7,7 @@ import numpy as np
 from boxlift.emulator.decoder import Decoder
 from boxlift.emulator.isa.control import nothing
 from boxlift.emulator.isa.registry import mnemonic, rule
+from boxlift.emulator.isa.warp import require_membership
 from boxlift.emulator.machine.barriers import Arrival
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.machine.strand import Strand
@@ -102,6 +103,7 @@ def _warp_barrier(d: Decoder) -> None:
 
     def arrive(strand: Strand) -> None:
         cohort, masks = strand.cohort, strand.lanes.common(members(strand))
+        require_membership(strand, members(strand))
         agreed(cohort.alive.mask)
         if cohort.checker:
             cohort.checker.tick(strand)

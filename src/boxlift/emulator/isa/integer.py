@@ -13,10 +13,12 @@ from boxlift.emulator.ptx.types import (
     SIGNED,
     SIGNED_TYPES,
     TYPES,
+    U32,
     UNSIGNED,
     Array,
     Type,
     bits_of,
+    packed,
     unpacked,
 )
 
@@ -150,6 +152,18 @@ def _extreme(d: Decoder) -> None:
 def _sum_of_difference(d: Decoder) -> None:
     kind = d.type(INTEGER_TYPES)
     d.compute(lambda a, b, c: c + np.where(a < b, b - a, a - b), kind, kind, kind, kind)
+
+
+@rule("vabsdiff4.u32.u32.u32", "vabsdiff4.s32.s32.s32", "vabsdiff4.u32.s32.s32")
+def _byte_differences(d: Decoder) -> None:
+    """The one video instruction that the chip has. nvcc spells the others out."""
+    part, sums = (SIGNED if ".s32" in d.instruction.opcode else UNSIGNED)[1], d.flag("add")
+
+    def differences(a: Array, b: Array, c: Array) -> Array:
+        each = np.abs(unpacked(a, part).astype(np.int16) - unpacked(b, part)).astype(np.uint8)
+        return np.asarray(c + each.sum(axis=-1, dtype=np.uint32)) if sums else packed(each)
+
+    d.compute(differences, U32, U32, U32, U32)
 
 
 @rule("dp4a", "dp2a")

@@ -15,11 +15,12 @@ from boxlift.emulator.machine import shared_access
 from boxlift.emulator.machine.lanes import Lanes
 from boxlift.emulator.machine.spaces import only
 from boxlift.emulator.machine.strand import Strand
-from boxlift.emulator.program import Effect
-from boxlift.emulator.ptx.types import B32, F64, TYPES, UNITS, Array, packed, stacked
+from boxlift.emulator.program import Effect, Writer
+from boxlift.emulator.ptx.types import B32, F64, TYPES, UNITS, Array, Type, packed, stacked
 from boxlift.hopper import fragments
 from boxlift.hopper.limits import WARP_THREADS
 
+SUMS = ("f16", "f32", "f64", "s32")
 _ROW_BYTES = 16
 _SHAPE = re.compile(r"m(\d+)n(\d+)k(\d+)")
 
@@ -74,6 +75,15 @@ def across_lanes(strand: Strand, parts: list[Array]) -> Array:
     return np.ascontiguousarray(
         np.broadcast_to(whole, (len(whole), strand.cohort.geometry.lanes, len(parts)))
     )
+
+
+def write_sums(strand: Strand, writers: list[Writer], total: Array, result: Type, *, saturates: bool) -> None:
+    """`total` is indexed by cluster, lane and element."""
+    if not result.is_float:
+        total = (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.int64)
+    words = packed(total.astype(result.dtype).reshape(*total.shape[:2], len(writers), -1))
+    for index, write in enumerate(writers):
+        write(strand, words[..., index])
 
 
 def _transposed(words: Array) -> Array:
@@ -142,12 +152,11 @@ def _multiply(d: Decoder) -> None:
     rows, columns, depth = take_shape(d)
     d.need(("row",))
     d.need(("col",))
-    sums = ("f16", "f32", "f64", "s32")
     result, a_type, b_type, addend = (
-        d.type(sums),
+        d.type(SUMS),
         FACTORS[d.need(FACTORS)],
         FACTORS[d.need(FACTORS)],
-        d.type(sums),
+        d.type(SUMS),
     )
     saturates, differing_bits = d.flag("satfinite"), d.take(("and", "xor")) == "xor"
     d.ignore(("popc", "rn"))
@@ -177,11 +186,6 @@ def _multiply(d: Decoder) -> None:
         total = held.reshape(len(held), -1, elements) + stacked([read(strand) for read in c_readers]).view(
             addend.dtype
         )
-        if not result.is_float:
-            total = (np.clip(total, -(2**31), 2**31 - 1) if saturates else total).astype(np.int64)
-        total = total.astype(result.dtype)
-        words = packed(total.reshape(*total.shape[:2], len(writers), -1))
-        for index, write in enumerate(writers):
-            write(strand, words[..., index])
+        write_sums(strand, writers, total, result, saturates=saturates)
 
     d.emit(run, Effect.PURE, convergence())

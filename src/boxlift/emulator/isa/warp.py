@@ -11,6 +11,8 @@ from boxlift.emulator.machine.lanes import warp_bits
 from boxlift.emulator.machine.strand import Strand
 from boxlift.emulator.program import Effect, Gate, Reader
 from boxlift.emulator.ptx.types import B32, PRED, S32, U32, Array
+from boxlift.emulator.report import Mention
+from boxlift.errors import FaultKind
 from boxlift.hopper.limits import WARP_THREADS
 
 WHOLE_WARP = constant(0xFFFFFFFF, U32)
@@ -54,8 +56,22 @@ def convergence(members: Reader = lambda strand: WHOLE_WARP) -> Gate:
     return Gate(passing, explain)
 
 
+def require_membership(strand: Strand, masks: Array) -> None:
+    if not strand.cohort.checker or (masks.size == 1 and masks.item() == WHOLE_WARP.item()):
+        return
+    own = _LANE_BITS[strand.cohort.geometry.thread[None] % WARP_THREADS]
+    if (wrong := strand.lanes.pick(masks & own == 0)).any():
+        raise strand.fault(
+            FaultKind.BARRIER_MISUSE,
+            "a thread runs a warp instruction whose mask does not name it",
+            "make the mask name exactly the lanes that take part",
+            by=strand.culprits(wrong)[0],
+        )
+
+
 def _present(strand: Strand, members: Reader) -> Array:
-    present: Array = by_lane(strand.lanes.bits) & members(strand)
+    require_membership(strand, masks := members(strand))
+    present: Array = by_lane(strand.lanes.bits) & masks
     return present
 
 
@@ -87,6 +103,13 @@ def _shuffle(d: Decoder) -> None:
             data = (
                 data.take(source[0], axis=1) if len(source) == 1 else np.take_along_axis(data, source, axis=1)
             )
+        if (checker := strand.cohort.checker) and not (
+            strand.lanes.whole_warps and (members(strand) == WHOLE_WARP).all()
+        ):
+            absent = (_present(strand, members) & _LANE_BITS[source & 31] == 0) & strand.lanes.mask
+            if checker.imagining and absent.any():
+                checker.origin = Mention(strand.op.site, "reads a lane that takes no part in the shuffle")
+            data = checker.doubted(data, absent[..., None] * np.full(kind.bytes, 0xFF, np.uint8))
         write(strand, data)
         write_flag(strand, valid)
 

@@ -64,7 +64,10 @@ def _merged(extents: Iterable[range]) -> list[range]:
 
 
 class GlobalMemory:
-    def __init__(self, allocations: Iterable[range], read_only: Sequence[range]) -> None:
+    def __init__(
+        self, allocations: Iterable[range], read_only: Sequence[range], owners: dict[int, str]
+    ) -> None:
+        self._owners = owners
         self.regions = [Region(extent, extent not in read_only) for extent in _merged(allocations)]
         self._starts = [region.start for region in self.regions]
 
@@ -127,6 +130,6 @@ class GlobalMemory:
         )
         if near is None or max(near.start - address, address - near.stop) > 1 << 32:
             return f"address {address % (1 << 64):#x}, far from every argument"
-        return (
-            f"byte {address - near.start} of the {near.stop - near.start}-byte allocation at {near.start:#x}"
-        )
+        owners = dict.fromkeys(name for at, name in self._owners.items() if near.start <= at < near.stop)
+        whose = f"of {' and '.join(owners)}" if owners else f"at {near.start:#x}"
+        return f"byte {address - near.start} of the {near.stop - near.start}-byte allocation {whose}"

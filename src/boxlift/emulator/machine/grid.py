@@ -8,6 +8,7 @@ import numpy as np
 
 from boxlift.emulator.check.global_log import GlobalLog
 from boxlift.emulator.counters import Counters
+from boxlift.emulator.layout import SHARED_START
 from boxlift.emulator.machine.geometry import Geometry
 from boxlift.emulator.machine.global_memory import GlobalMemory
 from boxlift.emulator.program import Kernel
@@ -17,6 +18,7 @@ from boxlift.emulator.trace.recording import Timeline
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
 
 _BUFFER_ALIGNMENT_BYTES = 1024
+_WORKSPACE_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Grid:
         self.check = check
         self.budget = budget
         self.counters = Counters()
+        reserves = any(name.startswith("%reserved_smem") for name in kernel.traits.special_registers)
+        self.shared_start = 0 if reserves else SHARED_START
+        """Cooperative groups use the reserved part, and count on finding zeros there."""
         self.shared_end: int = layout.dynamic_start + arguments.dynamic_shared_bytes
         self.shared_stride = self.shared_end + -self.shared_end % (8 * TMA_SHARED_ALIGNMENT_BYTES)
         """From one CTA of a cluster to the next. It keeps the swizzle pattern's phase."""
@@ -58,13 +63,26 @@ class Grid:
             for variable in variables:
                 self._fill(buffer, variable, layout.initial_values(variable, self.globals_address))
         own = range(self.globals_address, self.globals_address + layout.global_bytes)
-        self.memory = GlobalMemory([*arguments.allocations, own], arguments.read_only)
+        self._workspace = _aligned_buffer(_WORKSPACE_BYTES)
+        self.workspace_address: int = self._workspace.ctypes.data
+        allocations = [*arguments.allocations, own]
+        if "%envreg2" in kernel.traits.special_registers:
+            allocations.append(range(self.workspace_address, self.workspace_address + _WORKSPACE_BYTES))
+        self.memory = GlobalMemory(allocations, arguments.read_only, self._owners(arguments.parameters))
         self.log = GlobalLog(geometry, self.memory) if check else None
         self.version = 0
         """Advances whenever something happens that a spinning thread could be waiting for."""
         self.timelines: list[tuple[Array, Timeline]] | None = None
         """When tracing: the clusters of each cohort so far, and its timeline."""
         self._patterns: dict[tuple[Any, ...], Any] = {}
+
+    def _owners(self, parameters: Sequence[bytes]) -> dict[int, str]:
+        """Names for the addresses that the kernel may have been given."""
+        owners = {self.globals_address: "the module's variables"} if self.kernel.layout.global_bytes else {}
+        for index, value in enumerate(parameters):
+            for address in np.frombuffer(value, np.int64, len(value) // 8).tolist():
+                owners.setdefault(address, f"argument {index}")
+        return owners
 
     def _fill(self, buffer: Array, variable: Variable, value: bytes) -> None:
         start = self.kernel.layout.offsets[variable]

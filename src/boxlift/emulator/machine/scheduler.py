@@ -21,6 +21,8 @@ MAX_TIMEOUTS = 1000
 """How often waits may time out, with nothing else happening, before that counts as a deadlock."""
 IDLE_ROUNDS_OF_A_DEADLOCK = 8
 _ROUNDS_OF_A_TURN = 64
+_STEPS_OF_A_ROUND = 32
+"""What a round of polling takes from the budget, so that an endless one is reported as soon as any loop."""
 _SLICE_STEPS = 1 << 14
 _MAX_MENTIONS = 8
 _MAX_LOOP_STATES = 256
@@ -54,6 +56,8 @@ def advance(cohort: Cohort) -> Outcome:
         elif not _time_out(cohort):
             if not any(each.yielded for each in strands):
                 raise deadlock([cohort])
+            cohort.steps += _STEPS_OF_A_ROUND
+            _enforce_budget(next(each for each in strands if each.yielded))
             for each in strands:
                 each.yielded = False
             if _should_yield(cohort):

@@ -21,7 +21,7 @@ def resolve(strand: Strand, addresses: Array, size: int | Array, alignment: int)
     geometry, layout = grid.geometry, grid.kernel.layout
     windows, offsets = addresses >> RANK_SHIFT, addresses & ((1 << RANK_SHIFT) - 1)
     outside = (
-        (offsets < SHARED_START)
+        (offsets < grid.shared_start)
         | (offsets + size > grid.shared_end)
         | (windows > geometry.ctas)
         | (windows < 0)

@@ -50,6 +50,12 @@ def _along(axis: int) -> dict[str, Formula]:
 _FORMULAS: dict[str, Formula] = {
     **{f"{name}.{'xyz'[axis]}": formula for axis in range(3) for name, formula in _along(axis).items()},
     **{f"envreg{index}": lambda c: 0 for index in range(32)},
+    # Cooperative groups look here for the word on which the grid synchronizes.
+    "envreg1": lambda c: c.grid.workspace_address >> 32,
+    "envreg2": lambda c: c.grid.workspace_address & 0xFFFFFFFF,
+    **{f"reserved_smem_offset_{name}": lambda c: 0 for name in ("begin", "0")},
+    "reserved_smem_offset_1": lambda c: SHARED_START // 2,
+    **{f"reserved_smem_offset_{name}": lambda c: SHARED_START for name in ("end", "cap")},
     "laneid": _lane,
     "warpid": lambda c: c.geometry.thread[None] // WARP_THREADS,
     "nwarpid": lambda c: MAX_RESIDENT_THREADS // WARP_THREADS,

@@ -49,6 +49,11 @@ def _sequence(tokens: list[str], closer: str, depth: int) -> tuple[Operand, ...]
 
 def _operand(tokens: list[str], depth: int) -> Operand:
     token = tokens.pop()
+    if token not in _CLOSERS and tokens[-1:] == ["("]:
+        match _atom(token), _operand(tokens, depth):
+            case Number(int(mask), 0), Group("(", (Name() as name,)) if mask:
+                return name._replace(mask=mask)
+        raise ValueError(f"cannot read the operand '{token[:40]}(...)'")
     if token not in _CLOSERS:
         return _atom(token)
     if depth == MAX_BRACKET_DEPTH:

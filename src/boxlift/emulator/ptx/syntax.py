@@ -16,6 +16,8 @@ class Name(NamedTuple):
     negated: bool = False
     offset: int = 0
     generic: bool = False
+    mask: int = 0
+    """In an initializer: the byte of the address that is meant, as in `0xFF00(name)`."""
 
 
 class Number(NamedTuple):
