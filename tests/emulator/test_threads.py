@@ -4,9 +4,9 @@ import mmap
 
 import numpy as np
 import pytest
-from emulator.harness import run
 
 import boxlift
+from emulator.harness import run
 
 LANES = np.arange(32)
 
