@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.arith import ConstantOp, FastMathFlagsAttr, IntegerOverflowAttr
-from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerAttr, IntegerType, i1, i64
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerAttr, IntegerType, i1
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     AnyAttr,
@@ -21,14 +21,32 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 
-from boxlift.dialects.definitions import Value, element_of, named, require, shape_of, shaped_like
+from boxlift.dialects.definitions import (
+    Value,
+    element_of,
+    integer_attr,
+    named,
+    require,
+    shape_of,
+    shaped_like,
+    ssa,
+)
 from boxlift.dialects.printer import show
 
-__all__ = ["ARITH", "CastOp", "CmpfOp", "CmpiOp", "ConstantOp", "SelectOp", "integer"]
+__all__ = ["ARITH", "CastOp", "CmpfOp", "CmpiOp", "ConstantOp", "SelectOp", "elementwise", "integer"]
 
 
 def integer(value: int, value_type: IntegerType | IndexType) -> ConstantOp:
-    return ConstantOp.create(result_types=[value_type], properties={"value": IntegerAttr(value, value_type)})
+    return ConstantOp.create(result_types=[value_type], properties={"value": integer_attr(value, value_type)})
+
+
+def elementwise(op_type: type[IRDLOperation], *operands: SSAValue) -> Operation:
+    """An `arith` or `math` op with default flags, whose result has its operands' type.
+
+    Kernels are mostly made of these and of the ops below. Having no optional or variadic operands, they can
+    all do without IRDL's builder, which takes several times as long as the op itself.
+    """
+    return op_type.create(operands=operands, result_types=[operands[0].type])
 
 
 @irdl_op_definition
@@ -45,10 +63,11 @@ class _Comparison(IRDLOperation):
     traits = traits_def(Pure())
 
     def __init__(self, lhs: Value, rhs: Value, predicate: str) -> None:
-        super().__init__(
-            operands=[lhs, rhs],
-            result_types=[shaped_like(SSAValue.get(lhs).type, i1)],
-            properties={"predicate": IntegerAttr(self.PREDICATES.index(predicate), i64)},
+        Operation.__init__(
+            self,
+            operands=[ssa(lhs), ssa(rhs)],
+            result_types=[shaped_like(ssa(lhs).type, i1)],
+            properties={"predicate": integer_attr(self.PREDICATES.index(predicate))},
         )
 
     @property
@@ -58,7 +77,7 @@ class _Comparison(IRDLOperation):
     def verify_(self) -> None:
         require(0 <= self.predicate.value.data < len(self.PREDICATES), "has an unknown predicate")
         expected = shaped_like(self.operands[0].type, i1)
-        require(self.result.type == expected, f"must give {show(expected)}")
+        require(self.result.type == expected, lambda: f"must give {show(expected)}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -124,7 +143,8 @@ class SelectOp(IRDLOperation):
     traits = traits_def(Pure())
 
     def __init__(self, condition: Value, if_true: Value, if_false: Value) -> None:
-        super().__init__(operands=[condition, if_true, if_false], result_types=[SSAValue.get(if_true).type])
+        operands = [ssa(condition), ssa(if_true), ssa(if_false)]
+        Operation.__init__(self, operands=operands, result_types=[operands[1].type])
 
     def verify_(self) -> None:
         allowed = (i1, shaped_like(self.result.type, i1))
@@ -176,7 +196,7 @@ class CastOp(IRDLOperation):
     assembly_format = "$input attr-dict `:` type($input) `to` type($result)"
 
     def __init__(self, value: Value, target_type: Attribute) -> None:
-        super().__init__(operands=[value], result_types=[target_type])
+        Operation.__init__(self, operands=[ssa(value)], result_types=[target_type])
 
     def verify_(self) -> None:
         source, target = self.input.type, self.result.type

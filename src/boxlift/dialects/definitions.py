@@ -1,9 +1,10 @@
 """What the dialects' definitions share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import ClassVar, TypeVar
 
-from xdsl.dialects.builtin import IntegerAttr, VectorType
+from xdsl.dialects.builtin import DenseArrayBase, IndexType, IntegerAttr, IntegerType, VectorType, i64
 from xdsl.ir import Attribute, Data, Operation, OpResult, SpacedOpaqueSyntaxAttribute, SSAValue
 from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation, ParsePropInAttrDict, irdl_op_definition
 from xdsl.parser import AttrParser
@@ -26,9 +27,14 @@ def named(family: type[_Op], name: str) -> type[_Op]:
     return irdl_op_definition(type(class_name, (family,), {"name": name, "__module__": family.__module__}))
 
 
-def require(condition: object, message: str) -> None:
+def require(condition: object, message: str | Callable[[], str]) -> None:
+    """A message that prints a type is slow to make, so it may be given as a function."""
     if not condition:
-        raise VerifyException(message)
+        raise VerifyException(message if isinstance(message, str) else message())
+
+
+def ssa(value: Value) -> SSAValue:
+    return value if isinstance(value, SSAValue) else SSAValue.get(value)
 
 
 def element_of(value_type: Attribute) -> Attribute:
@@ -42,7 +48,25 @@ def shape_of(value_type: Attribute) -> tuple[int, ...] | None:
 
 def shaped_like(value_type: Attribute, element: Attribute) -> Attribute:
     shape = shape_of(value_type)
-    return element if shape is None else VectorType(element, shape)
+    return element if shape is None else vector_type(element, shape)
+
+
+# xDSL verifies each attribute that it makes, which takes longer than making the op. They are immutable.
+
+
+@lru_cache(maxsize=1024)
+def vector_type(element: Attribute, shape: tuple[int, ...]) -> VectorType:
+    return VectorType(element, shape)
+
+
+@lru_cache(maxsize=4096)
+def integer_attr(value: int, value_type: IntegerType | IndexType = i64) -> IntegerAttr:
+    return IntegerAttr(value, value_type)
+
+
+@lru_cache(maxsize=4096)
+def i64_array(*values: int) -> DenseArrayBase:
+    return DenseArrayBase.from_list(i64, values)
 
 
 def constant_integer(value: SSAValue) -> int | None:

@@ -68,7 +68,9 @@ ATOMIC_KINDS = (
 def require_indices(buffer: SSAValue, indices: Sequence[SSAValue]) -> None:
     assert isinstance(buffer.type, MemRefType)
     rank = buffer.type.get_num_dims()
-    require(len(indices) == rank, f"needs {rank} indices for {show(buffer.type)}, but has {len(indices)}")
+    require(
+        len(indices) == rank, lambda: f"needs {rank} indices for {show(buffer.type)}, but has {len(indices)}"
+    )
 
 
 def ranked_source(buffer: SSAValue) -> SSAValue:
@@ -123,7 +125,7 @@ class SubviewOp(memref.SubviewOp):
         kept = self.kept_axes
         require(
             _compatible([sizes[axis] for axis in kept], result.get_shape()),
-            f"does not give the sizes of {show(result)}",
+            lambda: f"does not give the sizes of {show(result)}",
         )
         if (strides := source.get_strides()) is None or (declared := result.get_strides()) is None:
             return
@@ -171,7 +173,7 @@ class GlobalOp(IRDLOperation):
         )
 
     def verify_(self) -> None:
-        require(self.type.has_static_shape(), f"needs a static shape, but has {show(self.type)}")
+        require(self.type.has_static_shape(), lambda: f"needs a static shape, but has {show(self.type)}")
         alignment = 1 if self.alignment is None else self.alignment.value.data
         require(alignment > 0 and alignment.bit_count() == 1, f"alignment {alignment} is not a power of 2")
         if isinstance(value := self.initial_value, DenseIntOrFPElementsAttr):
@@ -389,7 +391,9 @@ def require_same_elements(left: SSAValue, right: SSAValue) -> None:
     assert isinstance(left.type, MemRefType) and isinstance(right.type, MemRefType)
     same = left.type.element_type == right.type.element_type
     same &= _compatible(left.type.get_shape(), right.type.get_shape())
-    require(same, f"needs one shape and element type, but has {show(left.type)} and {show(right.type)}")
+    require(
+        same, lambda: f"needs one shape and element type, but has {show(left.type)} and {show(right.type)}"
+    )
 
 
 @irdl_op_definition

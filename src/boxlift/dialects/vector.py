@@ -5,6 +5,7 @@ from typing import ClassVar, Self
 
 from xdsl.dialects import vector
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     ArrayAttr,
     BoolAttr,
     DenseArrayBase,
@@ -37,9 +38,19 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
-from xdsl.utils.exceptions import ParseError
+from xdsl.utils.exceptions import ParseError, VerifyException
 
-from boxlift.dialects.definitions import IN_DICTIONARY, BracketedChoice, Value, require, shape_of
+from boxlift.dialects.definitions import (
+    IN_DICTIONARY,
+    BracketedChoice,
+    Value,
+    i64_array,
+    integer_attr,
+    require,
+    shape_of,
+    ssa,
+    vector_type,
+)
 from boxlift.dialects.memref import require_indices
 from boxlift.dialects.printer import show
 
@@ -58,7 +69,7 @@ __all__ = [
 
 
 def _alignment(alignment: int | None) -> dict[str, Attribute]:
-    return {} if alignment is None else {"alignment": IntegerAttr(alignment, i64)}
+    return {} if alignment is None else {"alignment": integer_attr(alignment)}
 
 
 def _verify_access(op: IRDLOperation, base: SSAValue, indices: Sequence[SSAValue], value: Attribute) -> None:
@@ -69,7 +80,9 @@ def _verify_access(op: IRDLOperation, base: SSAValue, indices: Sequence[SSAValue
         require(list(base.type.get_strides() or [1])[-1] == 1, "most minor memref dim must have unit stride")
     if (alignment := op.attributes.get("alignment")) is not None:
         size = alignment.value.data if isinstance(alignment, IntegerAttr) else 0
-        require(size > 0 and size.bit_count() == 1, f"alignment {show(alignment)} is not a power of 2")
+        require(
+            size > 0 and size.bit_count() == 1, lambda: f"alignment {show(alignment)} is not a power of 2"
+        )
 
 
 @irdl_op_definition
@@ -120,12 +133,21 @@ class StoreOp(IRDLOperation):
         _verify_access(self, self.base, self.indices, self.value.type)
 
 
+def _vector_type_of(value: Value) -> VectorType:
+    if not isinstance(found := ssa(value).type, VectorType):
+        raise VerifyException(f"expected a vector, but got {show(found)}")
+    return found
+
+
 class ShuffleOp(vector.ShuffleOp):
     def __init__(self, first: Value, second: Value, mask: Sequence[int]) -> None:
-        source = SSAValue.get(first, type=VectorType)
-        result = VectorType(source.type.element_type, [len(mask), *source.type.get_shape()[1:]])
-        indices = DenseArrayBase.from_list(i64, mask)
-        super().__init__(source, SSAValue.get(second), indices, result_type=result)
+        source = _vector_type_of(first)
+        Operation.__init__(
+            self,
+            operands=[ssa(first), ssa(second)],
+            result_types=[vector_type(source.element_type, (len(mask), *source.get_shape()[1:]))],
+            properties={"mask": i64_array(*mask)},
+        )
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -140,9 +162,15 @@ class ShuffleOp(vector.ShuffleOp):
 
 class ExtractOp(vector.ExtractOp):
     def __init__(self, source: Value, positions: Sequence[SSAValue | int]) -> None:
-        value = SSAValue.get(source, type=VectorType)
-        element, rest = value.type.element_type, value.type.get_shape()[len(positions) :]
-        super().__init__(value, positions, VectorType(element, rest) if rest else element)
+        whole = _vector_type_of(source)
+        element, rest = whole.element_type, whole.get_shape()[len(positions) :]
+        static = (each if isinstance(each, int) else DYNAMIC_INDEX for each in positions)
+        Operation.__init__(
+            self,
+            operands=[ssa(source), *(each for each in positions if not isinstance(each, int))],
+            result_types=[vector_type(element, rest) if rest else element],
+            properties={"static_position": i64_array(*static)},
+        )
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -8,7 +8,7 @@ Beside each op's own rules, these hold:
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
@@ -23,19 +23,29 @@ from boxlift.dialects.printer import show
 
 MAX_REPORTED_ERRORS = 20
 
+# The rules of these ops depend on their types and attributes alone, and a kernel repeats a few such forms.
+_SELF_CONTAINED = (
+    "arith.",
+    "math.",
+    "index.",
+    "vector.shuffle",
+    "vector.extract",
+    "vector.load",
+    "vector.store",
+)
+
 
 def verify_module(module: ModuleOp) -> None:
-    if errors := list(islice(_errors_in(module, set()), MAX_REPORTED_ERRORS)):
+    if errors := list(islice(_errors_in(module, set(), set()), MAX_REPORTED_ERRORS)):
         raise InvalidProgram(*errors)
 
 
-def _errors_in(op: Operation, visible: set[SSAValue]) -> Iterator[Diagnostic]:
+def _errors_in(op: Operation, visible: set[SSAValue], verified: set[Hashable]) -> Iterator[Diagnostic]:
     try:
         for position, operand in enumerate(op.operands):
             if operand not in visible:
                 raise VerifyException(f"operand #{position} does not dominate this use")
-        op.verify_()
-        _verify_structure(op)
+        _verify_op(op, verified)
     except Exception as error:  # xDSL's verifiers raise all kinds.
         yield about(op, re.sub(r"\s*\n\s*", " ", str(error)).replace(" : i64>", ">") or "is malformed")
         return
@@ -49,11 +59,22 @@ def _errors_in(op: Operation, visible: set[SSAValue]) -> Iterator[Diagnostic]:
         for block, values in defined.items():
             inner.difference_update(values[len(block.args) :])
             for child in block.ops:
-                errors = _errors_in(child, inner)
+                errors = _errors_in(child, inner, verified)
                 # Later errors in a function tend to follow from its first.
-                yield from errors if child.has_trait(SymbolTable) else islice(errors, 1)
+                yield from errors if child.regions and child.has_trait(SymbolTable) else islice(errors, 1)
                 inner.update(child.results)
         inner.difference_update(value for values in defined.values() for value in values)
+
+
+def _verify_op(op: Operation, verified: set[Hashable]) -> None:
+    if not op.name.startswith(_SELF_CONTAINED) or op.regions or op.successors:
+        op.verify_()
+        _verify_structure(op)
+        return
+    form = type(op), op.operand_types, op.result_types, *op.properties.items(), *op.attributes.items()
+    if form not in verified:
+        op.verify_()
+        verified.add(form)
 
 
 def _definitions(block: Block) -> list[SSAValue]:

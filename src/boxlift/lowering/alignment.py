@@ -1,14 +1,14 @@
 """Aligns every shared buffer that a copy or a wgmma touches, which MLIR leaves to luck."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xdsl.dialects.builtin import IntegerAttr, SymbolRefAttr, i64
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from boxlift.dialects import gpu, nvgpu
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
-from boxlift.lowering.symbols import symbols_of
+from boxlift.lowering.symbols import all_ops, symbols_of
 
 # The operands that address a tile. At this level the swizzle is unknown, so the worst is assumed.
 _NVVM_TILES = {
@@ -22,7 +22,9 @@ def align_shared_buffers(module: gpu.ModuleOp) -> None:
     """Raises the alignment of globals. Dynamic shared memory and workgroup buffers always have enough."""
     symbols = symbols_of(module)
     seen: set[tuple[SSAValue, int]] = set()
-    pending = [need for op in module.walk() for need in _needs(op)]
+    ops = all_ops(module)
+    pending = [need for op in ops if op.name.startswith("nv") for need in _needs(op)]
+    carried: set[tuple[Attribute, int]] = set()
     while pending:
         value, alignment = need = pending.pop()
         if need in seen:
@@ -33,8 +35,12 @@ def align_shared_buffers(module: gpu.ModuleOp) -> None:
             reference = next(each for each in owner.properties.values() if isinstance(each, SymbolRefAttr))
             if (declaration := symbols.get(reference.root_reference.data)) is not None:
                 _raise_alignment(declaration, alignment)
-        else:
-            pending += [(source, alignment) for source in _sources(value, module)]
+        elif owner is not None and not owner.regions and owner.name != "func.call":
+            if not owner.name.endswith(".load"):
+                pending += [(source, alignment) for source in owner.operands]
+        elif (value.type, alignment) not in carried:
+            carried.add((value.type, alignment))
+            pending += [(source, alignment) for source in _carried(value.type, ops)]
 
 
 def _needs(op: Operation) -> Iterator[tuple[SSAValue, int]]:
@@ -47,16 +53,11 @@ def _needs(op: Operation) -> Iterator[tuple[SSAValue, int]]:
         yield op.operands[position], SWIZZLE_PERIOD_BYTES
 
 
-def _sources(value: SSAValue, module: gpu.ModuleOp) -> Iterator[SSAValue]:
-    """Every value that `value` may be computed from. Too many is harmless."""
-    if isinstance(value, OpResult) and not value.op.regions and value.op.name != "func.call":
-        if not value.op.name.endswith(".load"):
-            yield from value.op.operands
-        return
-    # Control flow brought it here, from a loop's or a call's operands, or from a terminator's.
-    for op in module.walk():
+def _carried(value_type: Attribute, ops: Sequence[Operation]) -> Iterator[SSAValue]:
+    """Every value of this type that a loop, a call or a terminator may pass on. Too many is harmless."""
+    for op in ops:
         if op.regions or op.next_op is None or op.name == "func.call":
-            yield from (operand for operand in op.operands if operand.type == value.type)
+            yield from (operand for operand in op.operands if operand.type == value_type)
 
 
 def _raise_alignment(declaration: Operation, alignment: int) -> None:

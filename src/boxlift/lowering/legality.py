@@ -19,6 +19,7 @@ from boxlift.errors import Finding
 from boxlift.hopper import map_rules
 from boxlift.hopper.limits import MAX_BOX_DIM, MAX_MBARRIER_COUNT, TMA_UNIT_BYTES
 from boxlift.hopper.tiled_map import Box
+from boxlift.lowering.symbols import all_ops
 
 
 def require_legal(module: Operation) -> None:
@@ -30,7 +31,7 @@ def illegalities(module: Operation, severity: Literal["error", "warning"]) -> li
     """What is wrong with a type is said once, at the first op that has it."""
     judged: set[Attribute] = set()
     found = []
-    for op in module.walk():
+    for op in all_ops(module):
         if op.name.startswith("nvgpu."):
             findings = list(_op_findings(op))
             for value_type in (*op.operand_types, *op.result_types):

@@ -8,6 +8,24 @@ from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
 
+def all_ops(root: Operation) -> list[Operation]:
+    """As `root.walk()`, which is several times slower, as it passes each op up through its generators."""
+    found = [root]
+
+    def enter(parent: Operation) -> None:
+        for region in parent.regions:
+            for block in region.blocks:
+                op = block.first_op
+                while op is not None:
+                    found.append(op)
+                    if op.regions:
+                        enter(op)
+                    op = op.next_op
+
+    enter(root)
+    return found
+
+
 def host_ops(root: Operation) -> Iterator[Operation]:
     """Every op inside `root`, without entering a `gpu.module`."""
     for region in root.regions:

@@ -126,7 +126,7 @@ class DynamicSharedMemoryOp(IRDLOperation):
         buffer = self.result.type
         require(
             is_shared(buffer.memory_space) and buffer.get_shape() == (DYNAMIC_INDEX,),
-            f"must give memref<?xi8, #gpu.address_space<workgroup>>, not {show(buffer)}",
+            lambda: f"must give memref<?xi8, #gpu.address_space<workgroup>>, not {show(buffer)}",
         )
 
 

@@ -34,8 +34,12 @@ def verify_map(descriptor: SSAValue) -> TensorMapDescriptorType:
     map_type = descriptor.type
     assert isinstance(map_type, TensorMapDescriptorType)
     tile = map_type.tensor
-    require(is_shared(tile.memory_space), f"the tensor map descriptor {_NOT_SHARED} Found {show(tile)}")
-    require(tile.has_static_shape(), f"the tensor map descriptor must be static shaped, not {show(tile)}")
+    require(
+        is_shared(tile.memory_space), lambda: f"the tensor map descriptor {_NOT_SHARED} Found {show(tile)}"
+    )
+    require(
+        tile.has_static_shape(), lambda: f"the tensor map descriptor must be static shaped, not {show(tile)}"
+    )
     require(tile.get_num_dims(), "RANK: the tensor map descriptor needs at least one axis")
     element = element_for(tile.element_type)
     if element and map_type.swizzle.data and not map_type.interleave.data:
@@ -56,8 +60,10 @@ def _verify_copy(descriptor: SSAValue, buffer: SSAValue, coordinates: Sequence[S
         box.element_type == tile.element_type,
         f"the element type of tensor map descriptor and memref must be same: {both}",
     )
-    require(is_shared(tile.memory_space), f"the destination memref {_NOT_SHARED} Found {show(tile)}")
-    require(tile.has_static_shape(), f"the destination memref must be static shaped, not {show(tile)}")
+    require(is_shared(tile.memory_space), lambda: f"the destination memref {_NOT_SHARED} Found {show(tile)}")
+    require(
+        tile.has_static_shape(), lambda: f"the destination memref must be static shaped, not {show(tile)}"
+    )
     rank, count = box.get_num_dims(), len(coordinates)
     require(
         tile.get_num_dims() == rank,
@@ -98,12 +104,12 @@ class TmaCreateDescriptorOp(IRDLOperation):
         tile = verify_map(self.descriptor).tensor
         require(
             count == tile.get_num_dims(),
-            f"BOX-RANK: the box needs one size for each axis of {show(tile)}, but has {count}",
+            lambda: f"BOX-RANK: the box needs one size for each axis of {show(tile)}, but has {count}",
         )
         if isinstance(tensor := ranked_source(self.tensor).type, MemRefType):
             require(
                 count == tensor.get_num_dims(),
-                f"BOX-RANK: the box needs one size for each axis of {show(tensor)}, but has {count}",
+                lambda: f"BOX-RANK: the box needs one size for each axis of {show(tensor)}, but has {count}",
             )
 
 

@@ -50,9 +50,8 @@ def mangled(value_type: str) -> str:
 def flags_of(op: Operation) -> str:
     """Fast-math and overflow flags, which MLIR and LLVM spell alike. There are none unless the IR asks."""
     attribute = op.properties.get("fastmath") or op.properties.get("overflowFlags")
-    if attribute is None or isinstance(attribute, IntegerAttr):
-        return ""
-    return "".join(f"{flag} " for flag in sorted(getattr(attribute, "data", ())))
+    flags = getattr(attribute, "data", None)
+    return "".join(f"{flag} " for flag in sorted(flags)) if flags else ""
 
 
 def require_arithmetic_floats(op: Operation) -> None:

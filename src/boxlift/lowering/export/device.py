@@ -31,7 +31,7 @@ from boxlift.lowering.export.lines import LineTable
 from boxlift.lowering.export.memory import on_stack
 from boxlift.lowering.export.types import llvm_type, pointer_type, size_bytes
 from boxlift.lowering.export.unit import Unit, storage_of
-from boxlift.lowering.symbols import symbol_name
+from boxlift.lowering.symbols import all_ops, symbol_name
 
 TRIPLE = "nvptx64-nvidia-cuda"
 
@@ -65,7 +65,7 @@ def export_kernels(modules: Sequence[gpu.ModuleOp]) -> DeviceCode:
     unit = _DeviceUnit()
     entries = {}
     for module in modules:
-        assembly = [op.asm_string.data for op in module.walk() if isinstance(op, llvm.InlineAsmOp)]
+        assembly = [op.asm_string.data for op in all_ops(module) if type(op) is llvm.InlineAsmOp]
         by_value = not any("tensormap::generic" in text for text in assembly)
         for op in module.body.ops:
             if isinstance(op, gpu.FuncOp) and op.is_kernel:

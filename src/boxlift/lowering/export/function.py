@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from xdsl import ir
-from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.builtin import FileLineColLoc, MemRefType
 from xdsl.ir import Operation, Region, SSAValue
 
 from boxlift.dialects.definitions import constant_integer
@@ -63,13 +63,22 @@ class Function(Builder):
         """Where the yields of the enclosing multi-block regions go."""
         self.targets: dict[ir.Block, Block] = {}
         self._values: dict[SSAValue, Exported] = {}
+        self._suffixes: dict[tuple[int, str], tuple[FileLineColLoc, str]] = {}
+        """By the identity of a location, which many ops share and which is slow to hash."""
         self.locate(source)
 
     def locate(self, op: Operation) -> None:
         self.op = op
+        name = op.name if op.name.startswith("llvm.") else ""
+        key = id(op.location), name
+        if (known := self._suffixes.get(key)) is not None:
+            self.debug_suffix = known[1]
+            return
         self.debug_suffix = self.unit.debug_suffix(self.source, op)
-        if op.name.startswith("llvm.") and (place := place_of(op)):
-            self.debug_suffix += f" ; from {json.dumps([op.name, place.file, place.line, place.column])}"
+        if name and (place := place_of(op)):
+            self.debug_suffix += f" ; from {json.dumps([name, place.file, place.line, place.column])}"
+        if isinstance(op.location, FileLineColLoc):
+            self._suffixes[key] = op.location, self.debug_suffix
 
     def exported(self, value: SSAValue) -> Exported:
         if value not in self._values:
@@ -77,7 +86,8 @@ class Function(Builder):
         return self._values[value]
 
     def value(self, value: SSAValue) -> Value:
-        return self.packed(self.exported(value))
+        known = self._values.get(value)
+        return known if type(known) is Value else self.packed(self.exported(value))
 
     def values(self, values: Sequence[SSAValue]) -> list[Value]:
         return [self.value(value) for value in values]
@@ -103,8 +113,11 @@ class Function(Builder):
         self.locate(op)
         if (rule := self.unit.rules.get(op.name)) is None:
             raise unsupported(op, f"is not supported {self.unit.where}")
-        with blaming(op):
+        try:
             results = rule(self, op)
+        except UnsupportedError:
+            with blaming(op):
+                raise
         if op.results:
             self.bind(op.results, results if isinstance(results, list) else [results])
 

@@ -1,6 +1,7 @@
 """Debug metadata, from which LLVM writes `.file` and `.loc` and nothing else."""
 
 import re
+from functools import lru_cache
 
 from xdsl.ir import Operation
 
@@ -21,9 +22,7 @@ class LineTable:
         return self._nodes.setdefault(text, f"!{len(self._nodes)}")
 
     def _file(self, name: str) -> str:
-        # ptxas takes only plain ASCII, and has no escapes.
-        plain = re.sub(r"[^ !#-\[\]-~]", "?", name.replace("\\", "/")) or "?"
-        return self._node(f'!DIFile(filename: {quoted(plain)}, directory: "")')
+        return self._node(_file_node(name))
 
     def function(self, source: Operation) -> str:
         if source not in self._functions:
@@ -59,6 +58,13 @@ class LineTable:
         return "\n".join(
             [f"!llvm.dbg.cu = !{{{self._unit}}}", f"!llvm.module.flags = !{{{version}}}", *nodes, ""]
         )
+
+
+@lru_cache(maxsize=256)
+def _file_node(name: str) -> str:
+    # ptxas takes only plain ASCII, and has no escapes.
+    plain = re.sub(r"[^ !#-\[\]-~]", "?", name.replace("\\", "/")) or "?"
+    return f'!DIFile(filename: {quoted(plain)}, directory: "")'
 
 
 def _line(place: Place) -> int:

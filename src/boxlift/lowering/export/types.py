@@ -1,6 +1,7 @@
 """MLIR's types and constants in LLVM's spelling. A vector of any rank is flattened."""
 
 import struct
+from functools import lru_cache
 
 from xdsl.dialects import builtin, llvm
 from xdsl.dialects.builtin import (
@@ -45,8 +46,11 @@ _POINTER_SPACES = {Space.GLOBAL, Space.SHARED, Space.CONSTANT, Space.CLUSTER}
 
 
 def llvm_type(value_type: Attribute) -> str:
-    if (name := _SCALARS.get(type(value_type))) is not None:
-        return name
+    return _SCALARS.get(type(value_type)) or _composite_type(value_type)
+
+
+@lru_cache(maxsize=1024)
+def _composite_type(value_type: Attribute) -> str:
     match value_type:
         case IntegerType() if 0 < value_type.width.data <= 128:
             return f"i{value_type.width.data}"

@@ -5,9 +5,7 @@ from typing import Any
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import (
-    DenseArrayBase,
     IndexType,
-    IntegerAttr,
     IntegerType,
     MemRefType,
     UnrealizedConversionCastOp,
@@ -18,9 +16,10 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from boxlift.dialects import nvgpu
+from boxlift.dialects.definitions import i64_array, integer_attr
 from boxlift.dialects.diagnostics import unsupported
 from boxlift.lowering.nvgpu_to_nvvm.types import descriptor_type, lowered_type, storage_type
-from boxlift.lowering.symbols import nearest_table, symbols_of
+from boxlift.lowering.symbols import all_ops, nearest_table, symbols_of
 
 _STRUCTURED = ("scf.for", "scf.if", "scf.while", "scf.yield", "scf.condition", "scf.execute_region")
 
@@ -35,7 +34,7 @@ class Conversion:
         """The map from which each matrix descriptor was generated."""
 
     def run(self, root: Operation) -> None:
-        for op in list(root.walk()):
+        for op in all_ops(root):
             self._op = op
             if op.name in self._rules:
                 if (result := self._rules[op.name](op, self)) is not None:
@@ -110,14 +109,18 @@ class Conversion:
         Rewriter.insert_op(declaration, InsertPoint.at_start(nearest_table(self._op).regions[0].block))
 
     def constant(self, value: int, value_type: IntegerType = i64) -> SSAValue:
-        return self.value(llvm.ConstantOp(IntegerAttr(value, value_type), value_type))
+        return self.value(
+            llvm.ConstantOp.create(
+                result_types=[value_type], properties={"value": integer_attr(value, value_type)}
+            )
+        )
 
     def to_i32(self, index: SSAValue) -> SSAValue:
         assert index.type == IndexType()
         return self.value(llvm.TruncOp.create(operands=[self.cast(index, i64)], result_types=[i32]))
 
     def field(self, aggregate: SSAValue, position: Sequence[int], field_type: Attribute) -> SSAValue:
-        return self.value(llvm.ExtractValueOp(DenseArrayBase.from_list(i64, position), aggregate, field_type))
+        return self.value(llvm.ExtractValueOp(i64_array(*position), aggregate, field_type))
 
     def advanced(self, pointer: SSAValue, element: Attribute, count: SSAValue | int) -> SSAValue:
         assert isinstance(pointer.type, llvm.LLVMPointerType)
