@@ -10,6 +10,7 @@ import torch
 from support.against_eager import check, compile_with_boxlift
 from support.against_eager import random_tensor as rand
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._subclasses import FakeTensorMode
 
 import boxlift
 from boxlift.kernels import programs
@@ -40,6 +41,22 @@ def test_emulate_false_leaves_cpu_tensors_to_pytorch():
     log = check(lambda x: x.t() + 1, rand(4, 4), emulate=False, fallbacks=["aten.add.Tensor"])
     assert not log.launches
     assert "emulate" in log.fallbacks[0].reason
+
+
+def test_tensor_at_an_odd_address_costs_only_the_op_that_reads_it():
+    x = torch.frombuffer(bytearray(4 * 64 + 1), dtype=torch.float32, offset=1).copy_(rand(64))
+    with boxlift.record() as log:
+        found = compile_with_boxlift(lambda x: (x + 1).relu())(x)
+    assert torch.equal(found, (x + 1).relu())
+    assert ([fallback.op for fallback in log.fallbacks], len(log.launches)) == (["aten.add.Tensor"], 1)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_fake_tensors_launch_nothing():
+    with FakeTensorMode(), boxlift.record() as log:
+        found = compile_with_boxlift(lambda x: x.sum(0) + torch.ones(3))(torch.empty(4, 3))
+    assert found.shape == (3,)
+    assert not log.launches
 
 
 def test_emulator_is_announced_once(caplog):

@@ -1,9 +1,11 @@
 """What becomes of a compiled graph's kernels and fallbacks. Explaining a function replaces all of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
 
 from boxlift import runtime
 from boxlift.pytorch import devices
@@ -24,6 +26,10 @@ class Execution:
     def launch_on(self, device: torch.device) -> Launch:
         driver = devices.driver_for(device, self.options)
         return lambda launcher, values: launcher(driver, values)
+
+    def lacks_memory(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether the call is one on fake tensors, as a tool that estimates memory makes."""
+        return active_fake_mode() is not None or any(isinstance(tensor, FakeTensor) for tensor in tensors)
 
     def note_fallback(self, op: str, reason: str) -> None:
         runtime.note_fallback(op, reason)

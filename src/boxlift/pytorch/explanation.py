@@ -43,6 +43,9 @@ class _DryRun(Execution):
 
         return note
 
+    def lacks_memory(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return False
+
     def note_fallback(self, op: str, reason: str) -> None:
         self.log.fallbacks.append(Fallback(op, reason))
 

@@ -62,7 +62,7 @@ class Region:
         if schedule is None:
             if len(self._schedules) >= MAX_SCHEDULES:
                 self._schedules.clear()
-            schedule = self._schedules[signature] = self._try_to_plan(arguments)
+            schedule = self._schedules[signature] = self._refusal(arguments) or self._try_to_plan(arguments)
         if isinstance(schedule, str):
             return self._run_around_failure(arguments, schedule)
         slots: list[Any] = [*arguments, *[None] * schedule.new_slot_count]
@@ -89,7 +89,7 @@ class Region:
         )
 
     def _run_around_failure(self, arguments: Sequence[Any], reason: str) -> list[torch.Tensor]:
-        """Halves the region until PyTorch is left with just the ops that fail even on their own."""
+        """Halves the region until PyTorch is left with just the ops that get no kernel on their own."""
         if len(ops := self._graph.ops) == 1:
             self._execution.note_fallback(ops[0], reason)
             return list(self._in_pytorch(*arguments))
@@ -107,6 +107,14 @@ class Region:
     @cached_property
     def _in_pytorch(self) -> torch.fx.GraphModule:
         return self._graph.in_pytorch()
+
+    def _refusal(self, arguments: Sequence[Any]) -> str | None:
+        tensors = [arguments[position] for position in self._graph.tensors]
+        if self._execution.lacks_memory(tensors):
+            return "fake tensors hold no data"
+        if any(self._execution.address(tensor) % tensor.element_size() for tensor in tensors):
+            return "an operand's address is not a multiple of its element's size"
+        return None
 
     def _try_to_plan(self, arguments: Sequence[Any]) -> _Schedule | str:
         """A bug in boxlift costs a kernel, and does not cost the user the run."""
