@@ -7,7 +7,7 @@ from boxlift import language as bl
 from boxlift.kernels.fragments import Position
 from boxlift.kernels.rows import Rows
 from boxlift.language.values import quotient, remainder
-from boxlift.plan.formula import REDUCTIONS, Formula, Op
+from boxlift.plan.formula import REDUCTIONS, Formula, Op, Step
 
 _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
     Op.SELECT: bl.select,
@@ -50,15 +50,18 @@ def evaluate(
             value = operands[step.literal]
         elif step.op is Op.CONSTANT:
             value = bl.constant(step.constant, step.element).broadcast(rows.lanes)
-        elif step.op is Op.CAST:
-            value = inputs[0].cast(step.element)
-        elif step.op is Op.BITCAST:
-            value = inputs[0].bitcast(step.element)
         elif step.op in REDUCTIONS:
             value = rows.fold_across_threads(step.op, rows.fold_in_thread(step.op, inputs[0], at), at)
-        elif step.op in _OPERATIONS:
-            value = _OPERATIONS[step.op](*inputs)
         else:
-            value = bl.math(step.op, *inputs)
+            value = apply(step, inputs)
         values[position] = value
     return [values[position] for position in wanted]
+
+
+def apply(step: Step, inputs: Sequence[bl.Value]) -> bl.Value:
+    """A step that works lane by lane."""
+    if step.op is Op.CAST:
+        return inputs[0].cast(step.element)
+    if step.op is Op.BITCAST:
+        return inputs[0].bitcast(step.element)
+    return _OPERATIONS[step.op](*inputs) if step.op in _OPERATIONS else bl.math(step.op, *inputs)

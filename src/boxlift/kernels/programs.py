@@ -5,8 +5,10 @@ from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
 
-from boxlift.kernels.tiled import build
+from boxlift.kernels import matmul, tiled
+from boxlift.language.module import Module
 from boxlift.plan.launches import KernelPlan
+from boxlift.plan.matmul import MatmulPlan
 from boxlift.runtime import Program
 from boxlift.runtime.disk_cache import DiskCache
 
@@ -15,7 +17,7 @@ _TOOLCHAIN = ("llvmlite", "xdsl", "nvidia-nvvm")
 
 
 @lru_cache(maxsize=1024)
-def program_for(plan: KernelPlan) -> Program:
+def program_for(plan: KernelPlan | MatmulPlan) -> Program:
     # Options reach the code only through the plan, so the plan stands for them in the key.
     key, disk = f"{_compiler_identity()}\n{plan!r}", DiskCache.from_environment()
     if (compiled := disk.load(key)) is None:
@@ -23,6 +25,10 @@ def program_for(plan: KernelPlan) -> Program:
         disk.store(key, *compiled)
     # Compiling consumes a module, so the rare reader of its text has it built again.
     return Program(plan.name, *compiled, mlir=lambda: build(plan).text())
+
+
+def build(plan: KernelPlan | MatmulPlan) -> Module:
+    return matmul.build(plan) if isinstance(plan, MatmulPlan) else tiled.build(plan)
 
 
 @cache

@@ -6,7 +6,7 @@ from boxlift.hopper.limits import WARP_THREADS
 from boxlift.language import mbarrier, tma
 from boxlift.language.builder import current, mistake
 from boxlift.language.control import Variable, when
-from boxlift.language.threads import one_thread, sync_cluster, sync_threads, sync_warp, thread_index
+from boxlift.language.threads import meet_cluster, one_thread, sync_threads, sync_warp, thread_index
 from boxlift.language.values import Value, select
 
 
@@ -30,7 +30,9 @@ class Pipeline:
             self._full.init(arrivals=1)
             self._empty.init(arrivals=consumer_warps * self._blocks)
             mbarrier.fence_init()
-        (sync_cluster if self._blocks > 1 else sync_threads)()
+        sync_threads()
+        if self._blocks > 1:
+            meet_cluster("arrive.relaxed")
         # On a new barrier, a wait for parity 1 passes at once: every stage starts empty.
         self._to_fill, self._to_use, self._to_release = (_Place(stages, parity) for parity in (1, 0, 0))
 

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from xdsl.dialects.builtin import IntegerAttr, i32
-from xdsl.ir import Operation
 
 from boxlift.dialects import gpu, op_class
 from boxlift.dialects.nvvm import threads as nvvm
@@ -46,7 +45,8 @@ def grid_size(axis: int = 0) -> Value:
 
 def cluster_rank() -> Value:
     """This block's number in its cluster."""
-    return _coordinate("cluster_block_id", 0)
+    read = op_class("nvvm.read.ptx.sreg.cluster.ctarank").create
+    return Value(pure("rank", lambda: read(result_types=[i32])), Element.I32)
 
 
 def warp_index() -> Value:
@@ -136,12 +136,13 @@ def sync_warp() -> None:
 
 def sync_cluster() -> None:
     """The same for every thread of every block of the cluster."""
-    for step in "arrive", "wait":
-        emit(bare(f"nvvm.cluster.{step}"))
+    meet_cluster("arrive")
 
 
-def bare(name: str) -> Operation:
-    return op_class(name).create()
+def meet_cluster(arrival: Literal["arrive", "arrive.relaxed"]) -> None:
+    """The relaxed form saves a flush of the block's writes: it publishes only fenced barriers."""
+    for step in arrival, "wait":
+        emit(op_class(f"nvvm.cluster.{step}").create())
 
 
 def butterfly(value: Value, lane_mask: int) -> Value:

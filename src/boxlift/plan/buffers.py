@@ -75,6 +75,11 @@ class Reduced:
 
 
 @dataclass(frozen=True, eq=False)
+class Product(Reduced):
+    """A matrix product: the sums along K of a buffer that multiplies two views. It is never stored itself."""
+
+
+@dataclass(frozen=True, eq=False)
 class Temporary:
     """Flat memory that one kernel fills for another."""
 

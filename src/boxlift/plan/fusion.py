@@ -8,7 +8,9 @@ from itertools import combinations
 from boxlift.plan.buffers import Buffer, Derived, Input, Temporary, View, memory_order, packed, sources, whole
 from boxlift.plan.formula import Op
 from boxlift.plan.inlining import NeedsStoring, inline
+from boxlift.plan.matmul_operands import ProductNest
 from boxlift.plan.nest import Nest, NestBuilder, share_loads
+from boxlift.plan.products import absorb_epilogues, product_in, product_nest
 
 MAX_DEPTH = 128
 """The longest chain of buffers that is inlined, which bounds a kernel's code and the recursion."""
@@ -28,14 +30,18 @@ class Update:
 def fuse(outputs: Sequence[Derived], updates: Sequence[Update], fits: Callable[[Nest], bool]) -> list[Stage]:
     """The stages that store `outputs` and make `updates`. They may store other buffers on the way.
 
-    `fits` says whether one thread block can hold what a nest needs.
+    `fits` says whether one thread block can hold what a nest needs. Raises `Refused` for a product that
+    has to stay with PyTorch.
     """
     buffers = _topological([*outputs, *(update.value.buffer for update in updates)])
-    stored = _too_deep(buffers)
+    stored = _too_deep(buffers) | set(filter(product_in, buffers))
     while True:
         try:
             in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
-            return [stage for stage in _schedule(in_order, outputs, updates, fits) if stage]
+            products = {buffer: product_nest(buffer, stored) for buffer in in_order if product_in(buffer)}
+            stages = list(_schedule(in_order, products, outputs, updates, fits))
+            absorb_epilogues(stages, products, outputs, _is_safe)
+            return [stage for stage in stages if stage]
         except NeedsStoring as request:
             assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
             stored.add(request.buffer)
@@ -65,6 +71,7 @@ def _too_deep(buffers: Sequence[Derived]) -> set[Derived]:
 
 def _schedule(
     stored: Mapping[Derived, None],
+    products: Mapping[Derived, ProductNest],
     outputs: Sequence[Derived],
     updates: Sequence[Update],
     fits: Callable[[Nest], bool],
@@ -77,13 +84,15 @@ def _schedule(
     stages: list[Stage] = []
     ready_at: dict[Buffer, int] = {}
     for buffer in stored:
-        nests = writing(whole(buffer), whole(buffer))
+        nests = [products[buffer]] if buffer in products else writing(whole(buffer), whole(buffer))
         level = max((ready_at.get(load.buffer, 0) for nest in nests for load in nest.loads), default=0)
         if level == len(stages):
             stages.append([])
         stages[level] += nests
         ready_at[buffer] = level + 1
-    yield from (share_loads(stage, fits) for stage in stages)
+    for stage in stages:
+        others = [nest for nest in stage if not isinstance(nest, ProductNest)]
+        yield [*share_loads(others, fits), *(nest for nest in stage if isinstance(nest, ProductNest))]
 
     results = [nest for out in outputs if out not in stored for nest in writing(whole(out), whole(out))]
     writes = [nest for update in updates for nest in writing(update.value, update.destination)]

@@ -100,8 +100,8 @@ def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> 
         return Choice(False, "a few partial results from each block")
     if access.transposed and not options.transpose_discontiguous_tensor_descriptor:
         return Choice(False, "it is permuted, and transpose_discontiguous_tensor_descriptor is False")
-    if findings := list(_findings(access)):
-        return Choice(False, "; ".join(f"{finding.rule}: {finding.problem}" for finding in findings))
+    if broken := list(findings(access)):
+        return Choice(False, "; ".join(f"{finding.rule}: {finding.problem}" for finding in broken))
     if options.use_tensor_descriptor:
         return Choice(True, "legal, and use_tensor_descriptor is True")
     if access.crosswise:
@@ -117,7 +117,7 @@ def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> 
     return Choice(False, f"{size} bytes are too few to repay a descriptor")
 
 
-def _findings(access: Access) -> Iterator[Finding]:
+def findings(access: Access) -> Iterator[Finding]:
     element_bytes = access.view.element.bytes
     dims = access.shape[::-1]
     inner_stride, *outer_strides = (stride * element_bytes for stride in reversed(access.strides))

@@ -122,7 +122,7 @@ def _loads_by_data(nest: Nest) -> dict[View, View]:
 
 
 def _merge(group: Nest, nest: Nest, data: View, fits: Callable[[Nest], bool]) -> Nest | None:
-    aligned = _common_shape(group.coalesced(_loads_by_data(group)[data]), nest)
+    aligned = common_shape(group.coalesced(_loads_by_data(group)[data]), nest)
     if aligned is None or len({part.reduced for part in aligned} - {()}) > 1:
         return None
     builder = NestBuilder()
@@ -139,7 +139,7 @@ def _merge(group: Nest, nest: Nest, data: View, fits: Callable[[Nest], bool]) ->
     return merged if len(merged.operands) + len(merged.stores) <= MAX_OPERANDS and fits(merged) else None
 
 
-def _common_shape(*nests: Nest) -> list[Nest] | None:
+def common_shape(*nests: Nest) -> list[Nest] | None:
     """Splits axes until the shapes agree, as (24, 40) and (960,) can, but (4, 6) and (6, 4) cannot."""
     blocks = sorted({1, *(block for nest in nests for block in accumulate(reversed(nest.shape), mul))})
     if any(outer % inner for inner, outer in pairwise(blocks)):

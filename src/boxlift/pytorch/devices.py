@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from boxlift.hopper.limits import COMPUTE_CAPABILITY
+from boxlift.hopper.limits import COMPUTE_CAPABILITY, H100_SMS
 from boxlift.pytorch.options import Options
 from boxlift.runtime import Driver, EmulatorDriver
 from boxlift.runtime.torch_streams import driver_on_torch_stream
@@ -21,6 +21,13 @@ def refusal(device: torch.device, options: Options, *, graph_leaves_cpu: bool) -
     if graph_leaves_cpu:
         return "CPU work in a graph that also uses another device"
     return None if options.emulate else "the option emulate is False"
+
+
+def multiprocessors(device: torch.device) -> int:
+    """The emulator stands for an H100 SXM."""
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H100_SMS
+    )
 
 
 def driver_for(device: torch.device, options: Options) -> Driver:

@@ -15,6 +15,7 @@ from boxlift.errors import UnsupportedError
 from boxlift.pytorch import devices
 from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.nodes import aten, fake, fake_tensors, final_users, moves_data, op_name, root, viewed
+from boxlift.pytorch.products import ProductRule
 from boxlift.pytorch.region import Region, report_failure
 from boxlift.pytorch.rules import PRIMITIVES, ElementwiseRule, Rule, element_of, rule_for
 from boxlift.pytorch.tracing import RegionGraph
@@ -91,7 +92,26 @@ class _Partitioner:
         reads_an_update = any(self._is_pending_update(root(source)) for source in node.all_input_nodes)
         if fake(node).device != self._pending_device or reads_an_update:
             self._flush()
+        if isinstance(rule, ProductRule):
+            self._store_operands(node, rule)
         self._pending[node], self._pending_device = rule, fake(node).device
+
+    def _store_operands(self, node: fx.Node, rule: ProductRule) -> None:
+        """A product reads memory. Only a copy of memory stays pending, since TMA may do without it."""
+        pending = [source for source in map(root, node.all_input_nodes) if source in self._pending]
+        copies = {
+            source: self._pending[source]
+            for source in pending
+            if op_name(source) == "clone"
+            and root(source.all_input_nodes[0]) not in self._pending
+            and set(final_users(source)) == {node}
+            and None not in self._pending.values()
+            and (rule.bias is None or source is not root(rule.bias))
+        }
+        if not copies.keys() >= set(pending):
+            self._pending = {other: each for other, each in self._pending.items() if other not in copies}
+            self._flush()
+            self._pending = copies
 
     def _size_from_arguments(self, node: fx.Node) -> fx.Node | None:
         """Computes what a `sym_size` or the like asks, without the tensor that it asks."""
@@ -113,6 +133,8 @@ class _Partitioner:
         rule = None if node.target is aten.copy_.default else rule_for(node)
         if rule is None:
             _require_fusable_update(node)
+        if isinstance(rule, ProductRule) and self._execution.options.use_tensor_descriptor is False:
+            raise UnsupportedError("the matmul kernel needs TMA, and use_tensor_descriptor is False")
         for source in node.all_input_nodes:
             for tensor in fake_tensors(source):
                 is_host_scalar = tensor.is_cpu and not tensor.dim() and isinstance(rule, ElementwiseRule)

@@ -1,7 +1,7 @@
 """Runs a fused region: plans once for each layout of its arguments, then allocates and launches."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +13,12 @@ from boxlift.hopper.limits import MAX_ACCESS_BYTES
 from boxlift.kernels.launchers import launcher_for
 from boxlift.plan.buffers import Buffer, Derived, Temporary
 from boxlift.plan.fusion import fuse
-from boxlift.plan.launches import fits, plan_stage
+from boxlift.plan.launches import LaunchPlan, fits, plan_stage
+from boxlift.plan.matmul import MatmulLaunch, plan_matmul
+from boxlift.plan.matmul_operands import ProductNest
+from boxlift.plan.nest import Nest
+from boxlift.plan.products import Refused
+from boxlift.pytorch.devices import multiprocessors
 from boxlift.pytorch.dtypes import torch_dtype
 from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.tracing import RegionGraph
@@ -52,9 +57,10 @@ class Region:
         self._execution = execution
         self._options = execution.options
         self._launch = execution.launch_on(graph.device)
-        self._schedules: dict[Hashable, _Schedule | str] = {}
+        self._schedules: dict[Hashable, _Schedule | Refused | str] = {}
         """A string is the reason why there is none."""
         self._warns = warns
+        self._parts_around: dict[str, list[Region]] = {}
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         signature = self._signature(arguments)
@@ -65,6 +71,8 @@ class Region:
             schedule = self._schedules[signature] = self._refusal(arguments) or self._try_to_plan(arguments)
         if isinstance(schedule, str):
             return self._run_around_failure(arguments, schedule)
+        if isinstance(schedule, Refused):
+            return self._run_around_product(arguments, schedule)
         slots: list[Any] = [*arguments, *[None] * schedule.new_slot_count]
         for position in self._graph.host_scalars:
             slots[position] = self._execution.number(slots[position])
@@ -90,14 +98,36 @@ class Region:
 
     def _run_around_failure(self, arguments: Sequence[Any], reason: str) -> list[torch.Tensor]:
         """Halves the region until PyTorch is left with just the ops that get no kernel on their own."""
-        if len(ops := self._graph.ops) == 1:
-            self._execution.note_fallback(ops[0], reason)
-            return list(self._in_pytorch(*arguments))
+        if len(self._graph.ops) == 1:
+            return self._run_in_pytorch(arguments, reason)
+        return self._run_parts(self._halves, arguments)
+
+    def _run_around_product(self, arguments: Sequence[Any], refused: Refused) -> list[torch.Tensor]:
+        """PyTorch does the product, and kernels what comes before and after it."""
+        if len(self._graph.ops) == 1:
+            return self._run_in_pytorch(arguments, refused.reason)
+        if refused.name not in self._parts_around:
+            position = self._graph.position_of(refused.name)
+            parts = self._graph.cut_before(position, position + 1)
+            self._parts_around[refused.name] = [Region(part, self._execution) for part in parts]
+        return self._run_parts(self._parts_around[refused.name], arguments, refused)
+
+    def _run_parts(
+        self, parts: Sequence["Region"], arguments: Sequence[Any], refused: Refused | None = None
+    ) -> list[torch.Tensor]:
         values = dict(zip(self._graph.inputs, arguments, strict=True))
-        for half in self._halves:
-            results = half.run(*(values[node] for node in half._graph.inputs))
-            values.update(zip(half._graph.outputs, results, strict=True))
+        for part in parts:
+            given = [values[node] for node in part._graph.inputs]
+            if refused and [node.name for node in part._graph.outputs] == [refused.name]:
+                results = part._run_in_pytorch(given, refused.reason)
+            else:
+                results = part.run(*given)
+            values.update(zip(part._graph.outputs, results, strict=True))
         return [values[node] for node in self._graph.outputs]
+
+    def _run_in_pytorch(self, arguments: Sequence[Any], reason: str) -> list[torch.Tensor]:
+        self._execution.note_fallback(self._graph.ops[0], reason)
+        return list(self._in_pytorch(*arguments))
 
     @cached_property
     def _halves(self) -> list["Region"]:
@@ -116,10 +146,13 @@ class Region:
             return "an operand's address is not a multiple of its element's size"
         return None
 
-    def _try_to_plan(self, arguments: Sequence[Any]) -> _Schedule | str:
+    def _try_to_plan(self, arguments: Sequence[Any]) -> _Schedule | Refused | str:
         """A bug in boxlift costs a kernel, and does not cost the user the run."""
         try:
             return self._plan(arguments)
+        except Refused as refused:
+            # Without its traceback, which would keep this call's tensors alive.
+            return Refused(refused.name, refused.reason)
         except Exception as error:
             if type(error) is InputError:
                 raise
@@ -129,7 +162,7 @@ class Region:
     def _plan(self, arguments: Sequence[Any]) -> _Schedule:
         traced = self._graph.trace(arguments, self._execution.address)
         stages = fuse(traced.outputs, traced.updates, partial(fits, options=self._options))
-        launches = [launch for stage in stages for launch in plan_stage(stage, self._options)]
+        launches = [launch for stage in stages for launch in self._launches(stage)]
         slots = dict(traced.inputs)
 
         def allocate(buffers: Sequence[Buffer]) -> tuple[_Allocation, ...]:
@@ -144,7 +177,7 @@ class Region:
         steps = [_Step(allocate(traced.outputs), None, ())]
         kept = set(slots)
         used = [
-            [view.buffer for planned in launch.nests for view in planned.nest.loads + planned.nest.stores]
+            [view.buffer for nest in _nests(launch) for view in nest.loads + nest.stores]
             for launch in launches
         ]
         last_use = {buffer: time for time, buffers in enumerate(used) for buffer in buffers}
@@ -155,6 +188,19 @@ class Region:
             )
             steps.append(_Step(allocations, launcher_for(launch, slots), releases))
         return _Schedule(tuple(steps), len(traced.outputs), len(slots) - len(traced.inputs))
+
+    def _launches(self, stage: Sequence[Nest]) -> Iterator[LaunchPlan | MatmulLaunch]:
+        device = self._graph.device
+        for nest in stage:
+            if isinstance(nest, ProductNest):
+                if device.type == "cuda" and not self._options.use_tensor_descriptor:
+                    raise Refused(nest.name, "no timing on this card shows the matmul kernel to be faster")
+                yield plan_matmul(nest, multiprocessors(device))
+        yield from plan_stage([nest for nest in stage if not isinstance(nest, ProductNest)], self._options)
+
+
+def _nests(launch: LaunchPlan | MatmulLaunch) -> list[Nest]:
+    return [launch.nest] if isinstance(launch, MatmulLaunch) else [planned.nest for planned in launch.nests]
 
 
 def report_failure(error: Exception, ops: Sequence[str], *, warn: bool) -> str:

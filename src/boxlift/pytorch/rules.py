@@ -29,6 +29,7 @@ from boxlift.pytorch.dtypes import dtype_element
 from boxlift.pytorch.elementwise import DEFINITIONS, REDUCTIONS, Definition, Promotion
 from boxlift.pytorch.nodes import example_size, fake, is_plain, named_arguments, op_name
 from boxlift.pytorch.patches import PIECEWISE, Pieces
+from boxlift.pytorch.products import PRODUCTS, ProductRule, product_rule
 
 _ALLOCATION_ARGUMENTS = frozenset(
     ["size", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"]
@@ -143,8 +144,8 @@ class RangeRule:
         return _cast(self.name, positions, self.element, (0,))
 
 
-Rule = ElementwiseRule | PiecewiseRule | ReductionRule | RangeRule
-PRIMITIVES = frozenset([*DEFINITIONS, *PIECEWISE, *REDUCTIONS, "arange"])
+Rule = ElementwiseRule | PiecewiseRule | ReductionRule | RangeRule | ProductRule
+PRIMITIVES = frozenset([*DEFINITIONS, *PIECEWISE, *REDUCTIONS, *PRODUCTS, "arange"])
 
 
 def rule_for(node: fx.Node) -> Rule:
@@ -157,6 +158,8 @@ def rule_for(node: fx.Node) -> Rule:
         element_of(source)
     if arguments.get("pin_memory"):
         raise UnsupportedError("it allocates pinned memory")
+    if name in PRODUCTS:
+        return product_rule(node, element, order)
     if name in PIECEWISE:
         return PiecewiseRule(node.name, element, order, PIECEWISE[name], arguments)
     if name in REDUCTIONS:

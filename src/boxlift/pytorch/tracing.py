@@ -75,6 +75,10 @@ class RegionGraph:
     def ops(self) -> list[str]:
         return [str(node.target) for node in self._rules]
 
+    def position_of(self, name: str) -> int:
+        """Among the `ops`, that of the one whose buffer has this name."""
+        return [node.name for node in self._rules].index(name)
+
     def cut_before(self, *positions: int) -> list["RegionGraph"]:
         """Regions that do the work of this one, one after the other. The positions count its `ops`."""
         rules = list(self._rules.items())

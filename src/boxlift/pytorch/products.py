@@ -1,0 +1,87 @@
+"""The rule for `mm`, `bmm`, `addmm` and `baddbmm`, which `linear`, `matmul` and `einsum` become."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+
+from boxlift.errors import UnsupportedError
+from boxlift.hopper.elements import Element
+from boxlift.plan.buffers import Computed, Derived, Product, View, dense_strides, whole
+from boxlift.plan.formula import FormulaBuilder, Op
+from boxlift.plan.products import Refused
+from boxlift.pytorch.nodes import fake, named_arguments
+
+if TYPE_CHECKING:
+    from boxlift.pytorch.rules import Bindings
+
+PRODUCTS = frozenset(["addmm", "baddbmm", "bmm", "mm"])
+
+
+@dataclass(frozen=True)
+class ProductRule:
+    """`alpha * (a @ b) + beta * bias`, rounded once."""
+
+    name: str
+    element: Element
+    order: tuple[int, ...]
+    a: fx.Node
+    b: fx.Node
+    bias: fx.Node | None
+    alpha: float
+    beta: float
+
+    def build(self, bindings: "Bindings") -> Derived:
+        a, b = bindings.resolve((self.a, self.b))
+        shape = (*a.shape[:-1], b.shape[-1])
+        if not all((*shape, a.shape[-1])):
+            raise Refused(self.name, "it is empty")
+        builder = FormulaBuilder()
+        operands, total = [self._sums(a, b, shape)], builder.operand(0, Element.F32)
+        if self.alpha != 1:
+            total *= self.alpha
+        if self.bias is not None:
+            operands.append(bindings.resolve(self.bias).broadcast(shape))
+            bias = builder.operand(1, operands[1].element).cast(Element.F32)
+            total += bias if self.beta == 1 else bias * self.beta
+        formula = builder.finish([total.cast(self.element)])
+        return Computed(
+            self.name, self.element, shape, dense_strides(shape, self.order), formula, tuple(operands)
+        )
+
+    def _sums(self, a: View, b: View, shape: tuple[int, ...]) -> View:
+        """With a K of 1 this is an outer product, which is elementwise."""
+        *batch, m, n = range(len(shape))
+        every = (*shape, a.shape[-1])
+        spread = a.unsqueeze(n, shape[n]), b.take([*batch, n, m]).unsqueeze(m, shape[m])
+        builder = FormulaBuilder()
+        first, second = (builder.operand(i, a.element).cast(Element.F32) for i in (0, 1))
+        strides = dense_strides(every, range(len(every)))
+        terms = whole(
+            Computed(self.name, Element.F32, every, strides, builder.finish([first * second]), spread)
+        )
+        if every[-1] > 1:
+            sizes = (*shape, 1)
+            terms = whole(
+                Product(
+                    self.name, Element.F32, sizes, dense_strides(sizes, range(len(sizes))), Op.SUM_OF, terms
+                )
+            )
+        return terms.take(range(len(shape)))
+
+
+def product_rule(node: fx.Node, element: Element, order: tuple[int, ...]) -> ProductRule:
+    arguments = named_arguments(node)
+    *bias, a, b = (value for value in node.args if isinstance(value, fx.Node))
+    alpha, beta = arguments.get("alpha", 1), arguments.get("beta", 1)
+    dtype = fake(a).dtype
+    if dtype == torch.float32:
+        if torch.backends.cuda.matmul.fp32_precision != "tf32":
+            raise UnsupportedError('f32 runs as tf32, which needs torch.set_float32_matmul_precision("high")')
+    elif dtype not in (torch.float16, torch.bfloat16):
+        raise UnsupportedError(f"the matmul kernel takes f16, bf16 and f32, not {dtype}")
+    if fake(b).dtype != dtype or not all(isinstance(number, int | float) for number in (alpha, beta)):
+        raise UnsupportedError("its factors differ in type, or its alpha or beta is no constant real number")
+    # With a beta of 0 the bias is not read, so a NaN in it does not spread.
+    return ProductRule(node.name, element, order, a, b, bias[0] if bias and beta else None, alpha, beta)
