@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, update_wrapper
 from typing import Any
 
-from boxlift.errors import InputError
+from boxlift.errors import InputError, KernelFault
 from boxlift.hopper import limits
 from boxlift.hopper.arrays import is_array
 from boxlift.language.arguments import Argument, Kind, classify
 from boxlift.language.module import Module
+from boxlift.language.reports import with_python
 from boxlift.runtime import Driver, EmulatorDriver, Launcher, Program
 from boxlift.runtime.torch_streams import driver_on_torch_stream
 
@@ -87,7 +88,11 @@ class Kernel:
         arguments, values = tuple(argument for argument, _ in classified), [value for _, value in classified]
         constants: Constants = tuple((name, type(value), value) for name, value in bound.kwargs.items())
         driver = _driver_for(values) or EmulatorDriver(check=check, trace=trace)
-        self._launcher(arguments, constants, _three(grid))(driver, values)
+        launcher = self._launcher(arguments, constants, _three(grid))
+        try:
+            launcher(driver, values)
+        except KernelFault as fault:
+            raise with_python(fault) from None
 
     def _prepare(
         self, arguments: tuple[Argument, ...], constants: Constants, grid: tuple[int, ...]

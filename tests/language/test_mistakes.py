@@ -1,0 +1,159 @@
+"""Mistakes that are found while a kernel is built or launched."""
+
+import importlib.util
+import json
+import re
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from support.command import succeeds
+
+import boxlift
+import boxlift.language as bl
+
+HEADER = """\
+import boxlift.language as bl
+@bl.kernel(threads=128)
+def mistaken(source, out):
+    thread = bl.thread_index()
+    tile, barriers = source.tile(), bl.mbarrier.create(2)
+"""
+MISTAKES = {
+    "if thread == 0: out[0] = 1 #!": "use `when`",
+    "for i in range(thread): pass #!": "use `loop`",
+    "out[0] = 0 < thread < 4 #!": "&, | and ~",
+    "total = 0\nfor i in bl.loop(4):\n  out[i] = total\n  total += i #!": "next iteration",
+    "stage = 0\nfor i in bl.loop(4):\n  stage = 1 - stage #!\n  out[stage] = i": "next iteration",
+    "scale = 1\nwith bl.when(thread < 4):\n  scale = 2 #!\nout[thread] = scale": "out of the branch",
+    "with bl.when(thread < 4):\n  x = out[0]\nout[1] = x #!": "has ended",
+    "with bl.when(thread > 4):\n  return #!\nout[thread] = 1": "`return` cannot leave",
+    "for i in bl.loop(4):\n  with bl.when(i > 1):\n    continue #!\n  out[i] = 1": "`continue` cannot leave",
+    "for i in bl.loop(4):\n  break #!": "`break` cannot leave",
+    "next(bl.loop(4)) #!": "left early",
+    "for i in bl.loop(4, 0, -1): pass #!": "must be positive",
+    "v = bl.Variable(0)\nv.value += 0.5 #!": "does not fit",
+    "v = bl.Variable(0)\nout[0] = thread + v #!": "use its `.value`",
+    "out[0] = thread * 2**40 #!": "wider type",
+    "out[0] = out[0] & 1 #!": "& needs integers",
+    "out[0] = bl.math('sigmoid', out[0]) #!": "There are: absf",
+    "out[0] = thread.cast('float32') #!": "such as f32",
+    "out[0, 1] = 1 #!": "needs 1 indices",
+    "out[0.5] = 1 #!": "must be one integer",
+    "out.load(0, 8) #!": "up to 16",
+    "tile[16, 0] = 1 #!": "0 to 15, got 16",
+    "tile.T.load((0, 0), 2) #!": "contiguous",
+    "bl.shared((256, 256), bl.f32) #!": "at most 231424",
+    "barriers.wait(parity=0) #!": "index it",
+    "barriers[2].arrive() #!": "0 to 1",
+    "barriers.init(arrivals=0) #!": "MBAR-COUNT",
+    "bl.tma.load(source, 0, tile, barriers[0]) #!": "2 axes",
+    "bl.tma.load(out, 0, tile, barriers[0]) #!": "TensorMap",
+    "bl.tma.store(source, (0, 0), bl.shared((16, 16), bl.f16)) #!": "swizzle=32",
+    "bl.tma.store(source, (0, 0), tile.part(0, 8)) #!": "whole number of boxes",
+    "bl.tma.store(source, (0, 0), tile.T) #!": "transpose",
+    "with bl.warps(2, 4): pass #!": "only 0 to 127",
+    "with bl.warps(1): bl.wgmma.Accumulator(64, 16) #!": "whole warpgroups",
+    "with bl.warps(0, 4, registers=100): pass #!": "multiple of 8",
+    "bl.wgmma.Accumulator(128, 256) #!": "256 registers",
+    "bl.wgmma.mma(bl.wgmma.Accumulator(64, 16), tile, tile) #!": "does not give",
+    "bl.wgmma.mma(bl.wgmma.Accumulator(64, 16), bl.shared((64, 16), bl.f16), tile) #!": "swizzled",
+}
+
+
+def load(path, text):
+    path.write_bytes(text.encode())
+    spec = importlib.util.spec_from_file_location("author", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def launch(kernel):
+    out = np.zeros(128, np.float32)
+    kernel(boxlift.TensorMap(np.zeros((16, 16), np.float16), (16, 16), swizzle=32), out, grid=1)
+    return out
+
+
+@pytest.mark.parametrize("body", MISTAKES)
+def test_a_mistake_is_reported_at_its_line(body, tmp_path):
+    text = HEADER + textwrap.indent(body, "    ")
+    line = text[: text.index("#!")].count("\n") + 1
+    # As Notepad saves it.
+    kernel = load(tmp_path / "author.py", "\ufeff" + text.replace("\n", "\r\n")).mistaken
+    with pytest.raises(boxlift.BoxliftError, match=rf"author\.py:{line}:.*{re.escape(MISTAKES[body])}"):
+        launch(kernel)
+
+
+def test_python_that_only_looks_like_a_mistake(tmp_path):
+    body = """
+    for stage in range(2):
+        barriers[stage]
+    total = bl.Variable(0)
+    for i in bl.loop(3):
+        stage = i % 2
+        with bl.when(thread < 2):
+            for step in range(9):
+                if step == 2:
+                    break
+                total.value += stage + step
+    out[thread] = total.value
+    """
+    assert launch(load(tmp_path / "author.py", HEADER + body).mistaken)[:3].tolist() == [5, 5, 0]
+
+
+@bl.kernel(threads=32)
+def fill(out, value, *, offset=0):
+    out[bl.block_index(), bl.thread_index()] = value + offset
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda out: fill(out, grid=1), "missing a required argument: 'value'"),
+        (lambda out: fill(out, "1", grid=1), "`value` must be a TensorMap"),
+        (lambda out: fill(out, 1, grid=1, offset=[1]), "`offset` must be hashable"),
+        (lambda out: fill(out, 1, grid=1.5), "grid must be"),
+        (lambda out: fill(out, 1, grid=(1, 2**16)), "65535"),
+        (lambda out: fill(out.astype(complex), 1, grid=1), "complex128"),
+        (lambda out: fill(torch.zeros(2, 32, device="meta"), 1, grid=1), "meta"),
+        (lambda out: fill(out, 1, grid=3), "out-of-bounds"),
+        (lambda out: bl.kernel(threads=48), "multiple of 32"),
+        (lambda out: bl.kernel(threads=32)(lambda grid: None), "other than grid"),
+        (lambda out: bl.kernel(threads=32)(lambda x: x)(out, grid=1), "can only store"),
+        (lambda out: bl.thread_index(), "only inside"),
+    ],
+)
+def test_a_bad_launch(call, message):
+    with pytest.raises(boxlift.BoxliftError, match=message):
+        call(np.zeros((2, 32), np.float32))
+
+
+def test_views_tensors_and_types_each_get_their_kernel_once():
+    flipped, tensor = np.zeros((2, 32), np.int64), torch.zeros(32, 2, dtype=torch.bfloat16)
+    with boxlift.record() as log:
+        fill(flipped[::-1], 7, grid=1)
+        fill(flipped, 9, grid=1)
+        fill(flipped, 9, grid=0)
+        fill(tensor.T, value=np.float16(1.5), grid=2, offset=1)
+    assert flipped.tolist() == [[9] * 32, [7] * 32]
+    assert tensor.unique().tolist() == [2.5]
+    first, second, third = (launch.ptx for launch in log.launches)
+    assert first is second is not third
+
+
+def test_threads_build_and_launch_at_once():
+    outs = [np.zeros((1, 32), np.float32) for _ in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda i: fill(outs[i], 1.0, grid=1, offset=i % 3), range(6)))
+    assert [out.mean() for out in outs] == [1, 2, 3] * 2
+
+
+def test_the_recorded_mlir_compiles_and_a_trace_is_written(tmp_path):
+    with boxlift.record() as log:
+        fill(np.zeros((1, 32), np.float32), 1, grid=1, trace=tmp_path / "trace.json")
+    (launch,) = log.launches
+    assert succeeds("compile", "--emit", "ptx", "-", stdin=launch.mlir) == launch.ptx
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
