@@ -276,6 +276,12 @@ RULES = {
         "32",
         "64",
     ),
+    "an arrival that can run ahead": (
+        "barrier-misuse: .* timing decides",
+        """@%p7 bar.arrive 1, 64; @!%p7 bar.sync 1, 64; ? @%p7 bar.arrive 1, 64; @!%p7 bar.sync 1, 64;""",
+        "",
+        SYNC,
+    ),
     "a flag that nobody sets": (
         "(?s)deadlock.*looping",
         "spin: ld.volatile.global.u32 %r0, [%a1]; setp.eq.u32 %p0, %r0, ?; @%p0 bra spin;",
@@ -450,6 +456,20 @@ CLUSTER_RULES = {
         "",
         "fence.mbarrier_init.release.cluster;",
     ),
+    "a release that stays in its CTA": (
+        "race: .* an arrival of CTA scope",
+        f"""{REMOTE_BARRIER} {init(64)} {CLUSTER} st.shared::cluster.u32 [%r4], %t;
+        mbarrier.arrive.release.?.shared::cluster.b64 _, [%r5]; {wait("full")} {READ_FAR} {CLUSTER}""",
+        "cta",
+        "cluster",
+    ),
+    "a cluster fence before such a release": (
+        "race: .* an arrival of CTA scope",
+        f"""{REMOTE_BARRIER} {init(64)} {CLUSTER} st.shared::cluster.u32 [%r4], %t; fence.acq_rel.?;
+        mbarrier.arrive.shared::cluster.b64 _, [%r5]; {wait("full")} {READ_FAR} {CLUSTER}""",
+        "cta",
+        "cluster",
+    ),
     "a remote wait": (
         "barrier-misuse: .* own CTA",
         f"{REMOTE_BARRIER} {init(1)} {CLUSTER} mov.u32 %r6, full; "
@@ -472,6 +492,16 @@ def test_rule(name):
     launch(body.replace("?", right), cluster=cluster)
     with pytest.raises(KernelFault, match=report):
         launch(body.replace("?", wrong), cluster=cluster)
+
+
+@pytest.mark.parametrize(
+    "apart", ["", "setp.ge.u32 %p1, %t, 64; @%p1 bra late; bar.sync %r4, 64; exit; late:"]
+)
+def test_two_groups_may_not_share_a_named_barrier(apart):
+    body = f"{SETUP} shr.u32 %r4, %t, ?; {apart} bar.sync %r4, 64;"
+    run(body.replace("?", "6"), block=128)
+    with pytest.raises(KernelFault, match="more threads can be at named barrier 0"):
+        run(body.replace("?", "7"), block=128)
 
 
 def test_unchecked_runs_stop_only_for_what_stops_a_gpu():

@@ -144,6 +144,13 @@ def test_a_map_built_on_the_device_may_differ_by_cta():
     assert out.tolist() == [n * (n % 32 < 3 + n // 32 * 5) for n in range(96)]
     with pytest.raises(KernelFault, match="missing-fence: a tensor map"):
         run(body.replace(acquire, ""), tensor, maps, out, grid=3, top=BARRIER)
+    edit = f"{acquire} @%w0 tensormap.replace.tile.global_dim.global.b1024.b32 [%d1], 0, 32;"
+    release = "fence.proxy.tensormap::generic.release.gpu;"
+    run(body.replace(acquire, edit + release + acquire), tensor, maps, out, grid=3, top=BARRIER)
+    assert out.tolist() == list(range(96))
+    for fences, lacking in ((release, "acquire"), (acquire, "release")):
+        with pytest.raises(KernelFault, match=f"missing-fence: .* no {lacking} fence"):
+            run(body.replace(acquire, edit + fences), tensor, maps, out, grid=3, top=BARRIER)
 
 
 def test_cp_async_fills_what_it_does_not_read():

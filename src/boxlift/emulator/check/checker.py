@@ -88,6 +88,8 @@ class Checker:
         self.exits = np.zeros_like(self.visits)
         self.map_fences: list[tuple[Array, Array, int]] = []
         """Addresses by cluster, the lanes that fenced them, and when."""
+        self.unreleased_maps: tuple[tuple[frozenset[int], Site], ...] = ()
+        """Edits in global memory that no release fence has followed: the maps, and the instruction."""
         self.postponed: KernelFault | None = None
         self.careful = False
         """Whether the running instruction is being run both ways."""
@@ -141,11 +143,14 @@ class Checker:
 
     # Synchronization
 
-    def release(self, lanes: Array, *, relaxed: bool = False) -> Array:
+    def release(self, lanes: Array, *, relaxed: bool = False, narrow: bool = False) -> Array:
+        """`narrow` is for a release of CTA scope that goes to another CTA."""
         clocks = self.clocks
         clock = clocks.joined(lanes, self.now)
+        flushed = clock[clocks.span(Kind.FLUSHED)]
+        if narrow:
+            clock[clocks.span(Kind.VISIBLE)] = flushed
         if relaxed:
-            flushed = clock[clocks.span(Kind.FLUSHED)]
             clock[clocks.span(Kind.THREAD)] = flushed
             clock[clocks.span(Kind.INIT)] = np.maximum(
                 flushed, np.minimum(clock[clocks.span(Kind.INIT)], self.init_fences)
@@ -262,7 +267,25 @@ class Checker:
     def forget_map(self, addresses: Array) -> None:
         self.map_fences = [each for each in self.map_fences if not (each[0] == addresses).all()]
 
+    def edit_maps(self, strand: Strand, addresses: Array) -> None:
+        """`addresses` is shaped as `Lanes.pick` gives."""
+        edited = frozenset(addresses.ravel().tolist())
+        self.map_fences = [each for each in self.map_fences if edited.isdisjoint(each[0].tolist())]
+        self.unreleased_maps = (
+            *(each for each in self.unreleased_maps if each[0] != edited),
+            (edited, strand.op.site),
+        )
+
     def require_map_fence(self, strand: Strand, addresses: Array, lane: Array) -> None:
+        for edited, site in self.unreleased_maps:
+            if edited.isdisjoint(addresses.tolist()):
+                continue
+            raise strand.fault(
+                FaultKind.MISSING_FENCE,
+                "a tensor map is used with no release fence since it was edited in global memory",
+                "run fence.proxy.tensormap::generic.release after the edit, and then the acquire fence",
+                Mention(site, "edits it"),
+            )
         fenced = np.zeros(strand.cohort.size, bool)
         for fenced_addresses, lanes, time in self.map_fences:
             neighbours = lanes[self.geometry.rank[lanes] == self.geometry.rank[lane]]

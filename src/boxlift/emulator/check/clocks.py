@@ -38,6 +38,8 @@ class Kind(IntEnum):
     """How far it has run. Even a relaxed arrival tells that."""
     WGMMA = 10
     """Its own warp's part in wgmmas."""
+    VISIBLE = 11
+    """Its writes, as far as another CTA may read them. A release of CTA scope does not pass that on."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Clocks:
     @staticmethod
     def initial(lanes: int, extra_columns: int) -> Clocks:
         own = np.zeros(len(Kind) * lanes + extra_columns, np.int32)
-        for kind in (Kind.THREAD, Kind.INIT, Kind.PROGRESS):
+        for kind in (Kind.THREAD, Kind.INIT, Kind.PROGRESS, Kind.VISIBLE):
             own[kind * lanes : (kind + 1) * lanes] = ALWAYS
         return Clocks(lanes, np.zeros((1, len(own)), np.int32), np.zeros(lanes, np.intp), own)
 

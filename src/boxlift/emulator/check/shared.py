@@ -86,6 +86,8 @@ class SharedShadow:
             strand, units, width, Kind.THREAD, _STRONG * strong | _COLLECTIVE * collective
         )
         self._after_write(strand, touch)
+        if self._geometry.ctas > 1:
+            self._require_visible(strand, touch)
         self._note_readers(touch, self._slots_of(touch))
 
     def store(
@@ -267,6 +269,25 @@ class SharedShadow:
             wrong[doubtful] = ~(follows.any(axis=(1, 2)) | (neighbours & (not touch.asynchronous)))
         if wrong.any():
             raise self._fault(strand, _chosen(touch, wrong), earlier[wrong], earlier_writes=True)
+
+    def _require_visible(self, strand: Strand, touch: Touch) -> None:
+        """The reads are in order, but those of another CTA's writes also need a release that reaches them."""
+        checker, geometry, earlier = _checker(strand), self._geometry, self._writes[touch.granules]
+        agents, times = earlier & _AGENT_MASK, earlier >> _TIME_SHIFT
+        foreign = (agents < geometry.lanes) & (agents // geometry.cta_lanes != geometry.rank[touch.lanes])
+        foreign &= (earlier != 0) & (earlier & _STRONG == 0) & ~self._twinned[touch.granules]
+        if not foreign.any():
+            return
+        lanes, agents, times = touch.lanes[foreign], agents[foreign], times[foreign]
+        if (wrong := ~checker.clocks.knows(lanes, checker.column(Kind.VISIBLE, agents), times)).any():
+            where = strand.cohort.name_shared(int(touch.granules[foreign][wrong][0]) * self._granule)
+            raise strand.fault(
+                FaultKind.RACE,
+                f"a read of {where} follows another CTA's write, which only an arrival of CTA scope released",
+                "arrive with .release.cluster, and wait with .acquire.cluster",
+                checker.mention(strand.cohort, int(agents[wrong][0]), int(times[wrong][0]), "the write, by"),
+                by=strand.cohort.name(lanes[wrong]),
+            )
 
     def _write(self, strand: Strand, touch: Touch) -> None:
         self._after_write(strand, touch)

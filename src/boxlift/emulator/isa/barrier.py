@@ -78,6 +78,7 @@ def _named_barrier(d: Decoder) -> None:
                 action != "arrive",
                 aligned,
                 clock,
+                cohort.checker.now if cohort.checker else 0,
                 votes,
             )
             cohort.barriers.arrive(strand, number, arrival)

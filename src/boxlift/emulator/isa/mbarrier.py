@@ -146,6 +146,7 @@ def _arrive(d: Decoder) -> None:
         d.flag("expect_tx"),
         d.flag("noComplete"),
     )
+    is_narrow = set(SCOPES[1:]).isdisjoint(d.modifiers)
     space, relaxed = _head(d)
     token, address, *rest = d.operands(2, 3)
     locate, write = locator(d, address, space, local=token != SINK or must_not_complete), d.write(token, B64)
@@ -176,7 +177,9 @@ def _arrive(d: Decoder) -> None:
                         strand, lanes, problem, "let the last thread arrive without dropping"
                     )
                 if checker:
-                    checker.phases.arrive(strand, barrier, lanes, checker.release(lanes, relaxed=relaxed))
+                    remote = checker.geometry.rank[lanes] != barrier.index // strand.cohort.grid.shared_stride
+                    clock = checker.release(lanes, relaxed=relaxed, narrow=is_narrow and bool(remote.all()))
+                    checker.phases.arrive(strand, barrier, lanes, clock)
                 barrier.expect(strand, lanes, value * len(lanes) * expects)
                 barrier.expected -= total * drops
                 barrier.arrive(strand, lanes, total)

@@ -7,7 +7,6 @@ import numpy as np
 
 from boxlift.emulator.check.global_log import Access
 from boxlift.emulator.decoder import Decoder, constant
-from boxlift.emulator.isa.control import nothing
 from boxlift.emulator.isa.memory import SCOPES, note_width
 from boxlift.emulator.isa.move import take_space
 from boxlift.emulator.isa.registry import rule
@@ -134,6 +133,12 @@ def _replace(d: Decoder) -> None:
 
     def run(strand: Strand) -> None:
         base = address(strand)
+        if (
+            strand.cohort.checker
+            and space != "shared"
+            and strand.lanes.pick(spaces.window_of(base, "global")).all()
+        ):
+            strand.cohort.checker.edit_maps(strand, strand.lanes.pick(base))
         if not ordinal or index < dtype.shape[0]:
             spaces.store(
                 strand, space, base + offset, value(strand) - kind.dtype.type(name in COUNT_FIELDS), _WRITE
@@ -170,11 +175,16 @@ def _publish(d: Decoder) -> None:
     d.emit(run, gate=convergence())
 
 
+def _release_maps(strand: Strand) -> None:
+    if checker := strand.cohort.checker:
+        checker.unreleased_maps = ()
+
+
 @rule("fence.proxy.tensormap::generic")
 def _fence(d: Decoder) -> None:
     d.need(SCOPES)
     if d.need(("acquire", "release")) == "release":
-        return d.emit(nothing)
+        return d.emit(_release_maps)
     address = d.address(d.operands(2)[0], "")
 
     def run(strand: Strand) -> None:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from boxlift.emulator import report
+from boxlift.emulator.check.clocks import Kind
 from boxlift.emulator.machine.geometry import Geometry
 from boxlift.emulator.machine.lanes import agreed, warp_bits
 from boxlift.emulator.ptx.types import Array
 from boxlift.emulator.report import Mention, Site
-from boxlift.errors import FaultKind
+from boxlift.errors import FaultKind, KernelFault
 from boxlift.hopper.limits import NAMED_BARRIERS, WARP_THREADS
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class Arrival:
     waits: bool
     aligned: bool
     clock: Array | None
+    time: int
     votes: Array | None = None
     """For bar.red: the predicate of each lane, in each cluster."""
 
@@ -44,6 +47,8 @@ class Barriers:
         self.held = nobody
         """The lanes that wait at a named barrier."""
         self.named: dict[tuple[int, int], tuple[Arrival, ...]] = {}
+        self.opened: dict[tuple[int, int], tuple[Arrival, ...]] = {}
+        """For the checker: those who last opened each named barrier."""
         self.tally = np.zeros((1, geometry.lanes), np.int64)
         self.voters = np.zeros((1, geometry.lanes), np.int64)
         """The true predicates, and all of them, in each lane's last bar.red."""
@@ -57,6 +62,7 @@ class Barriers:
 
     def part(self, rows: Array) -> Barriers:
         part = copy.copy(self)
+        part.opened = self.opened.copy()
         part.tally = self.tally[rows] if len(self.tally) > 1 else self.tally
         part.named = {
             key: tuple(
@@ -88,6 +94,8 @@ class Barriers:
         if cohort.checker:
             for earlier in self.named.get(key, ()):
                 self._compare(strand, name, earlier, arrival)
+            for earlier in self.opened.get(key, ()):
+                _require_after(cohort, name, earlier, arrival)
         self.named[key] = (*self.named.get(key, ()), arrival)
         if arrival.waits:
             self.held = self.held | self._mask(arrival.lanes)
@@ -145,6 +153,12 @@ class Barriers:
                 _share(cohort, each, ~counts) for each, counts in parts if not counts.all()
             )
             arrivals = tuple(_share(cohort, each, counts) for each, counts in parts if counts.any())
+        if cohort.checker and (arrivals[0].expected or self.geometry.cta_lanes) > WARP_THREADS:
+            self.opened[key] = arrivals
+            if warps is not None:
+                raise _mixed_up(
+                    cohort, key[1], arrivals[0], self.named[key][0].site, self.named[key][0].lanes
+                )
         released = self._mask(
             np.concatenate([each.lanes[: len(each.lanes) * each.waits] for each in arrivals])
         )
@@ -199,6 +213,36 @@ class Barriers:
                 cohort.checker.meet_in_groups(lanes, lanes // WARP_THREADS << 32 | self.warp_masks[lanes])
             self.warp_masks = np.where(self._mask(lanes), np.uint32(0), self.warp_masks)
             cohort.epoch += 1
+
+
+def _require_after(cohort: Cohort, name: int, earlier: Arrival, arrival: Arrival) -> None:
+    """Whoever cannot tell that the last round is over might have been counted towards it."""
+    assert cohort.checker
+    clocks, lanes = cohort.checker.clocks, arrival.lanes
+    warps = earlier.lanes // WARP_THREADS
+    for view in clocks.views(lanes).tolist():
+        progress = clocks.rows[view, clocks.span(Kind.PROGRESS)].reshape(-1, WARP_THREADS).max(axis=1)
+        if (unknown := warps[progress[warps] < earlier.time]).size:
+            # A warp arrives as one, when the last of its threads does.
+            strangers = lanes[clocks.view[lanes] == view]
+            for warp in np.unique(strangers // WARP_THREADS).tolist():
+                clock = clocks.joined(warp * WARP_THREADS + np.arange(WARP_THREADS), arrival.time)
+                progress = clock[clocks.span(Kind.PROGRESS)].reshape(-1, WARP_THREADS).max(axis=1)
+                if (progress[unknown] < earlier.time).any():
+                    raise _mixed_up(cohort, name, earlier, arrival.site, strangers)
+
+
+def _mixed_up(cohort: Cohort, name: int, earlier: Arrival, site: Site, lanes: Array) -> KernelFault:
+    mentions = [
+        Mention(site, f"by {cohort.name(lanes)}"),
+        Mention(earlier.site, f"an arrival of the round before, by {cohort.name(earlier.lanes)}"),
+    ]
+    return report.fault(
+        FaultKind.BARRIER_MISUSE,
+        f"more threads can be at named barrier {name} than it expects, so timing decides which of them meet",
+        mentions,
+        "give each group its own id, count all of its threads, and let one round end before the next begins",
+    )
 
 
 def _share(cohort: Cohort, arrival: Arrival, chosen: Array) -> Arrival:
