@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from emulator.harness import aligned, run, wait
 
 import boxlift
 from boxlift import KernelFault, TensorMap
+from emulator.harness import aligned, run, wait
 
 ON_BARRIER = "mbarrier::complete_tx::bytes"
 BARRIER = ".shared .align 8 .b64 landed;"

@@ -5,8 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from emulator.harness import apply
 from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
+
+from emulator.harness import apply
 
 DTYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "f64": np.float64}
 MODES = ["rn", "rz", "rm", "rp"]

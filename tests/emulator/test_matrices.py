@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from emulator.harness import aligned, registers, run, wait
 from ml_dtypes import bfloat16, float8_e5m2
 
 from boxlift import KernelFault
+from emulator.harness import aligned, registers, run, wait
 
 DTYPES = {"f16": np.float16, "bf16": bfloat16, "tf32": np.float32, "e5m2": float8_e5m2, "s8": np.int8}
 B_START, IMAGE_BYTES = 8192, 16384

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+
+import boxlift
 from emulator.harness import aligned
 from emulator.mutation import fields, judge
 from emulator.nvcc import compiled_kernels
-
-import boxlift
 
 HARMLESS = {
     r"remove fence\S* between (mbarrier.init|fence.mbarrier_init)": (

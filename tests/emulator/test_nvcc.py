@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from emulator.harness import aligned
-from emulator.nvcc import compiled_kernels
 
 import boxlift
+from emulator.harness import aligned
+from emulator.nvcc import compiled_kernels
 
 
 def test_calls_structs_tables_printf_and_assert(capsys):

@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+
+import boxlift
+from boxlift.emulator.trace import perfetto, recording
 from emulator.harness import aligned, run, wait
 from emulator.nvcc import compiled_kernels
 from emulator.test_checker import COMMIT, EXPECT, LOAD, OUTPUT, PROXY, STORE, SYNC, WRITE, init, launch
 from emulator.test_matrices import FENCE, FINISH, MULTIPLY
-
-import boxlift
-from boxlift.emulator.trace import perfetto, recording
 
 
 @pytest.fixture
