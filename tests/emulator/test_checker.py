@@ -224,6 +224,13 @@ RULES = {
         "1",
         "0",
     ),
+    "a wait that passes before the copy": (
+        "(?s)(race|uninitialized).*parity 1, which passes at once",
+        f"""{init(1)} {SYNC} @%p7 bra produce; {wait("full", "?")} {READ_FAR} {OUTPUT} bar.arrive 1, 64; exit;
+        produce: {EXPECT} {LOAD} bar.sync 1, 64;""",
+        "1",
+        "0",
+    ),
     "an old token": (
         "barrier-misuse: .* token of phase 0",
         f"""{init(1)} @!%w0 exit; mbarrier.arrive.shared.b64 %d0, [full];
@@ -240,7 +247,7 @@ RULES = {
         "256",
     ),
     "too many bytes": (
-        "(?s)deadlock.*expects 768 bytes, 256 arrived",
+        "(?s)deadlock.*expects 768 bytes, 256 arrived.*arrive.expect_tx.*cp.async.bulk",
         LOADED.replace("], 256;", "], ?;", 1),
         "768",
         "256",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import TYPE_CHECKING
+from enum import Enum, IntEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
 
 from boxlift.emulator.ptx.syntax import Function, Variable
 from boxlift.emulator.ptx.types import Array
-from boxlift.emulator.report import Site
+from boxlift.emulator.report import Mention, Site
 
 if TYPE_CHECKING:
     from boxlift.emulator.layout import Layout
@@ -31,14 +31,33 @@ class Effect(Enum):
     OTHER = auto()
 
 
+class Blame(IntEnum):
+    """How likely a wait is to be the cause of a deadlock, and not its effect. The likeliest comes first."""
+
+    BYTES = auto()
+    PARITY = auto()
+    SOME_ARRIVALS = auto()
+    NO_ARRIVAL = auto()
+    LOOP = auto()
+    OTHER = auto()
+
+
+class Stall(NamedTuple):
+    """What threads wait for, and the likely fix if they wait for good."""
+
+    waits_for: str
+    fix: str
+    blame: Blame = Blame.OTHER
+    causes: tuple[Mention, ...] = ()
+
+
 @dataclass(frozen=True)
 class Gate:
     """Holds threads back before an operation."""
 
     passing: Callable[[Strand], Array | bool]
     """The lanes that may go on."""
-    explain: Callable[[Strand], tuple[str, str]]
-    """What the others wait for, and the likely fix if they wait for good."""
+    explain: Callable[[Strand], Stall]
     may_time_out: bool = False
 
 

@@ -32,6 +32,7 @@ class Completed(NamedTuple):
     arrivals: Array | None
     """When each lane arrived; None if copies took part, whose end only a wait can prove."""
     expected_bytes: int
+    transfers: tuple[Mention, ...]
 
 
 @dataclass
@@ -74,6 +75,12 @@ class Phases:
     def column(self, barrier: MBarrier) -> int:
         """The agent that stands for the copies that complete on the barrier."""
         return self._histories[barrier.index].column
+
+    def stale_wait(self, strand: Strand, agent: int, lanes: Array) -> tuple[Mention, ...]:
+        """If the agent stands for copies: the wait on their mbarrier that the lanes may have relied on."""
+        index = next((index for index, each in self._histories.items() if each.column == agent), -1)
+        barrier = strand.cohort.mbarriers.get(index)
+        return barrier.stale_wait(lanes) if barrier else ()
 
     def is_abandoned(self, strand: Strand, barrier: MBarrier, lanes: Array) -> bool:
         """Triton initializes barriers that it never uses, and after a CTA barrier reuses their bytes."""
@@ -182,7 +189,11 @@ class Phases:
         history.clock[history.column] = checker.now
         copied = history.last_copy > (history.last.time if history.last else 0)
         done = Completed(
-            history.clock, checker.now, None if copied else history.arrivals.copy(), barrier.expected_bytes
+            history.clock,
+            checker.now,
+            None if copied else history.arrivals.copy(),
+            barrier.expected_bytes,
+            barrier.transfers,
         )
         history.before_last, history.last, history.clock = history.last, done, np.zeros_like(history.clock)
         history.arrivals[:] = history.waits[:] = history.announcements[:] = 0
@@ -216,7 +227,11 @@ class Phases:
                 f"may count {what} towards phase {barrier.phase - 1} or {barrier.phase}, depending on timing"
             )
             fix = "check the init count, and wait until the phase's consumers are done before the next"
+            if history.last.expected_bytes:
+                fix = "wait until its consumers have freed a stage before refilling it; check the init count"
+            causes: tuple[Mention, ...] = (barrier.origin,)
             if history.last.expected_bytes and what == _COPY:
+                causes = history.last.transfers
                 problem += f" (phase {barrier.phase - 1} expects {history.last.expected_bytes} bytes)"
                 fix = (
                     "expect the bytes of all the phase's copies, and wait for it to end before "
@@ -225,7 +240,7 @@ class Phases:
             other = checker.mention(
                 strand.cohort, history.column, history.last.time, "this can end the earlier phase, run by"
             )
-            raise barrier.misuse(strand, early, problem, fix, other)
+            raise barrier.misuse(strand, early, problem, fix, other, *causes)
 
     def _unaware(self, checker: Checker, history: History, phase: Completed | None, lanes: Array) -> Array:
         """Those of the lanes that cannot tell that the phase is over."""

@@ -359,7 +359,10 @@ class SharedShadow:
         else:
             fix = _FIXES[Kind(agent // self._geometry.lanes)]
         problem = f"a {now} of {where} in shared memory is not ordered after an earlier {before}"
-        return strand.fault(FaultKind.RACE, problem, fix, other, by=by)
+        waits = checker.phases.stale_wait(strand, agent, touch.lanes)
+        if touch.asynchronous and agent < self._geometry.lanes:
+            waits = tuple(cohort.mbarriers.passed_at_once(np.array([agent])))
+        return strand.fault(FaultKind.RACE, problem, fix, other, *waits, by=by)
 
 
 _FIXES = {

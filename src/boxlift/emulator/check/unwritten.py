@@ -128,6 +128,7 @@ def _fault(strand: Strand, wrong: Array, use: str) -> KernelFault:
         f"a value from {source} {use}",
         fix,
         *([checker.origin] if checker and checker.origin else []),
+        *strand.cohort.mbarriers.passed_at_once(strand.lanes.threads),
         by=strand.culprits(wrong)[0],
     )
 

@@ -11,7 +11,7 @@ from boxlift.emulator.isa.warp import require_membership
 from boxlift.emulator.machine.barriers import Arrival
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.machine.strand import Strand
-from boxlift.emulator.program import Gate
+from boxlift.emulator.program import Gate, Stall
 from boxlift.emulator.ptx.types import PRED, U32, Array
 from boxlift.errors import FaultKind
 from boxlift.hopper.limits import WARP_THREADS
@@ -34,13 +34,13 @@ def _passes_named(strand: Strand) -> Array:
     return ~barriers.held[None]
 
 
-def _explain_named(strand: Strand) -> tuple[str, str]:
+def _explain_named(strand: Strand) -> Stall:
     barriers, lane = strand.cohort.barriers, strand.lanes.threads[0]
     key = next(
         key for key, arrivals in barriers.named.items() if any(lane in each.lanes for each in arrivals)
     )
     warps, needed = barriers.standing(strand.cohort, key)
-    return (
+    return Stall(
         f"waiting at named barrier {key[1]}, which expects {needed * WARP_THREADS} threads; "
         f"{len(warps) * WARP_THREADS} arrived",
         "make every warp that the barrier counts reach it, equally often and with the same id",
@@ -115,8 +115,8 @@ def _warp_barrier(d: Decoder) -> None:
         free: Array = strand.cohort.barriers.warp_masks[None] == 0
         return free
 
-    def explain(strand: Strand) -> tuple[str, str]:
-        return (
+    def explain(strand: Strand) -> Stall:
+        return Stall(
             "waiting for the other threads of the warp",
             "run bar.warp.sync in every thread that its mask names",
         )
@@ -153,10 +153,10 @@ def _cluster_wait(d: Decoder) -> None:
         barriers.settle_cluster(strand.cohort)
         return ~barriers.cluster_arrived[None]
 
-    def explain(strand: Strand) -> tuple[str, str]:
+    def explain(strand: Strand) -> Stall:
         cohort = strand.cohort
         absent = np.flatnonzero(cohort.alive.mask[0] & ~cohort.barriers.cluster_arrived)
-        return (
+        return Stall(
             f"waiting at the cluster barrier for {cohort.name(absent)}",
             "make every live thread of the cluster arrive",
         )

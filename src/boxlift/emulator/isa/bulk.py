@@ -112,7 +112,13 @@ def take_off(strand: Strand, units: Array, needed: Array | None = None) -> Array
             where = cohort.name_shared(int(units[column]) * TMA_UNIT_BYTES + byte)
             problem = f"a copy to global memory reads {where}, which holds no defined value"
             fix = "write the whole source first, from defined values"
-            raise strand.fault(FaultKind.UNINITIALIZED, problem, fix, by=cohort.name(lane, row))
+            raise strand.fault(
+                FaultKind.UNINITIALIZED,
+                problem,
+                fix,
+                *cohort.mbarriers.passed_at_once(lane),
+                by=cohort.name(lane, row),
+            )
     values: Array = cohort.shared.view(UNIT)[:, _as_slice(units)].copy()
     return values
 

@@ -14,7 +14,7 @@ from boxlift.emulator.layout import WINDOWS
 from boxlift.emulator.machine.mbarriers import MBarrier
 from boxlift.emulator.machine.shared_access import resolve
 from boxlift.emulator.machine.strand import Strand
-from boxlift.emulator.program import Effect, Gate, Reader
+from boxlift.emulator.program import Blame, Effect, Gate, Reader, Stall
 from boxlift.emulator.ptx.syntax import Operand
 from boxlift.emulator.ptx.types import B64, PRED, S64, U32, Array
 from boxlift.emulator.report import Mention
@@ -244,15 +244,17 @@ class _Wait:
             over[0, lanes] = self._is_over(cohort.mbarriers.get(index), state)
         return over
 
-    def explain(self, strand: Strand) -> tuple[str, str]:
+    def explain(self, strand: Strand) -> Stall:
         cohort = strand.cohort
         _, index, _ = next(self._groups(strand))
         name = f"the mbarrier at {cohort.name_shared(index)}"
         if index not in cohort.mbarriers:
-            return f"waiting on {name}, which is not initialized", "run mbarrier.init first"
+            return Stall(
+                f"waiting on {name}, which is not initialized", "run mbarrier.init first", Blame.NO_ARRIVAL
+            )
         barrier = cohort.mbarriers[index]
-        state, fix = barrier.explain()
-        return f"waiting for phase {barrier.phase} (parity {barrier.phase % 2}) of {name}, which {state}", fix
+        stall, phase = barrier.explain(), f"phase {barrier.phase} (parity {barrier.phase % 2})"
+        return stall._replace(waits_for=f"waiting for {phase} of {name}, which {stall.waits_for}")
 
     def run(self, strand: Strand) -> None:
         cohort, checker = strand.cohort, strand.cohort.checker
@@ -265,7 +267,7 @@ class _Wait:
                     checker.phases.miss(strand, cohort.mbarriers.find(strand, index, lanes), lanes)
                 continue
             over[0, lanes] = True
-            note(strand, Change.SEEN, cohort.mbarriers[index])
+            cohort.mbarriers[index].see(strand, lanes)
             if checker and heeded:
                 barrier = cohort.mbarriers.find(strand, index, lanes)
                 if not self.by_parity and (barrier.phase - state) & _PHASE_MASK != 1:

@@ -9,7 +9,7 @@ from boxlift.emulator.decoder import SINK, Decoder, constant
 from boxlift.emulator.isa.registry import rule
 from boxlift.emulator.machine.lanes import warp_bits
 from boxlift.emulator.machine.strand import Strand
-from boxlift.emulator.program import Effect, Gate, Reader
+from boxlift.emulator.program import Effect, Gate, Reader, Stall
 from boxlift.emulator.ptx.types import B32, PRED, S32, U32, Array
 from boxlift.emulator.report import Mention
 from boxlift.errors import FaultKind
@@ -47,8 +47,8 @@ def convergence(members: Reader = lambda strand: WHOLE_WARP) -> Gate:
         together: Array = by_lane(strand.cohort.alive.bits & ~strand.lanes.bits) & members(strand) == 0
         return together
 
-    def explain(strand: Strand) -> tuple[str, str]:
-        return (
+    def explain(strand: Strand) -> Stall:
+        return Stall(
             "waiting for the other threads of the warp to reach this instruction",
             "run it in every thread that its mask names, or narrow the mask",
         )

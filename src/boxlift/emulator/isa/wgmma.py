@@ -15,7 +15,7 @@ from boxlift.emulator.layout import SHARED_START
 from boxlift.emulator.machine.accumulator import Accumulator, Fragment, Product
 from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.machine.strand import Strand
-from boxlift.emulator.program import Effect, Gate, Reader
+from boxlift.emulator.program import Effect, Gate, Reader, Stall
 from boxlift.emulator.ptx.syntax import Group
 from boxlift.emulator.ptx.types import B32, B64, PRED, UNITS, Array
 from boxlift.emulator.report import Mention
@@ -41,7 +41,7 @@ def _whole_warpgroups(strand: Strand) -> Array | bool:
 
 _WARPGROUP = Gate(
     _whole_warpgroups,
-    lambda strand: (
+    lambda strand: Stall(
         "waiting for the rest of the warpgroup to reach this wgmma",
         f"run it in all {WARPGROUP_THREADS} threads of four consecutive warps, the first with an "
         "index divisible by 4",
@@ -352,9 +352,9 @@ def _set_registers(d: Decoder) -> None:
             None
         ]
 
-    def explain(strand: Strand) -> tuple[str, str]:
+    def explain(strand: Strand) -> Stall:
         pool = initial * strand.cohort.geometry.cta_lanes
-        return (
+        return Stall(
             f"waiting for {wanted} registers a thread, {surplus(strand).sum() * WARP_THREADS} beyond "
             f"the pool of {pool}",
             "make other warpgroups give up enough with setmaxnreg.dec: the counts must average "

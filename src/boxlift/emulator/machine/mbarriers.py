@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from boxlift.emulator.program import Blame, Stall
 from boxlift.emulator.ptx.types import Array
 from boxlift.emulator.report import Mention, Site
 from boxlift.emulator.trace.recording import Change, note
@@ -14,6 +17,16 @@ from boxlift.hopper.limits import MAX_MBARRIER_COUNT
 
 if TYPE_CHECKING:
     from boxlift.emulator.machine.strand import Strand
+
+
+_TRANSFERS_KEPT = 6
+
+
+class Wait(NamedTuple):
+    site: Site
+    lanes: Array
+    phase: int
+    """That of the barrier, when the wait passed."""
 
 
 @dataclass
@@ -26,6 +39,9 @@ class MBarrier:
     phase: int = 0
     expected_bytes: int = 0
     arrived_bytes: int = 0
+    transfers: tuple[Mention, ...] = ()
+    """The first instructions that expected or brought bytes in this phase."""
+    last_wait: Wait | None = None
 
     def copy(self) -> MBarrier:
         return copy.copy(self)
@@ -36,18 +52,25 @@ class MBarrier:
 
     @property
     def origin(self) -> Mention:
-        return Mention(self.init, "initializes it")
+        return Mention(self.init, f"initializes it, for {self.expected} arrivals")
 
     def expect(self, strand: Strand, lanes: Array, size: int) -> None:
+        if size:
+            self._note_transfer(strand, f"expects {size} bytes")
         self.expected_bytes += size
         note(strand, Change.COUNT, self)
         self._limit_bytes(strand, lanes)
 
     def deliver(self, strand: Strand, lanes: Array, size: int) -> None:
+        self._note_transfer(strand, f"brings {size} bytes")
         self.arrived_bytes += size
         note(strand, Change.BYTES, self, size)
         self._limit_bytes(strand, lanes)
         self.test(strand, lanes)
+
+    def _note_transfer(self, strand: Strand, role: str) -> None:
+        if len(self.transfers) < _TRANSFERS_KEPT:
+            self.transfers += (Mention(strand.op.site, role),)
 
     def _limit_bytes(self, strand: Strand, lanes: Array) -> None:
         if abs(balance := self.expected_bytes - self.arrived_bytes) > MAX_MBARRIER_COUNT:
@@ -70,7 +93,11 @@ class MBarrier:
                 "are under way, so the phase can end before they land"
             )
             raise self.misuse(
-                strand, lanes, problem, "expect the bytes of every copy before the last arrival"
+                strand,
+                lanes,
+                problem,
+                "expect the bytes of every copy before the last arrival",
+                *self.transfers,
             )
         self.test(strand, lanes)
 
@@ -84,27 +111,52 @@ class MBarrier:
             cohort.checker.phases.complete(strand, self, lanes)
         note(strand, Change.END, self)
         self.phase += 1
+        self.transfers = ()
         self.pending, self.expected_bytes, self.arrived_bytes = self.expected, 0, surplus
         cohort.epoch += 1
         cohort.timeouts = 0
 
-    def explain(self) -> tuple[str, str]:
-        """What keeps the phase from ending, and the likely fix."""
+    def see(self, strand: Strand, lanes: Array) -> None:
+        """A wait has returned true."""
+        self.last_wait = Wait(strand.op.site, lanes, self.phase)
+        note(strand, Change.SEEN, self)
+
+    def stale_wait(self, lanes: Array) -> tuple[Mention, ...]:
+        """The last wait, if some of these lanes took part. They have met a copy that it did not cover."""
+        wait = self.last_wait
+        if not wait or not np.isin(lanes, wait.lanes).any():
+            return ()
+        if wait.phase:
+            return (
+                Mention(
+                    wait.site, f"this wait covers the copies of phase {wait.phase - 1}, and no later ones"
+                ),
+            )
+        return (Mention(wait.site, "this wait has parity 1, which passes at once on a fresh mbarrier"),)
+
+    def explain(self) -> Stall:
+        """What keeps the phase from ending."""
         arrivals = f"expects {self.expected} arrivals, {self.expected - self.pending} came"
         transfers = f"expects {self.expected_bytes} bytes, {self.arrived_bytes} arrived"
         if not self.pending:
-            return (
-                transfers,
-                "make expect_tx the sum of the copies' sizes; a tile counts whole, also past an edge",
-            )
+            fix = "make expect_tx the sum of the copies' sizes; a tile counts whole, also past an edge"
+            return Stall(transfers, fix, Blame.BYTES, self.transfers)
         if self.expected_bytes or self.arrived_bytes:
             arrivals += f"; it {transfers}"
-        if self.pending == self.expected and self.phase:
-            return (
-                arrivals,
-                f"phase {self.phase - 1} is already over: check the parity, and that no waiter is lapped",
+        if self.phase > (self.last_wait.phase if self.last_wait else 0):
+            fix = (
+                f"phase {self.phase - 1} is over, but no wait has seen that: check this wait's parity, which "
+                "is 0 for the first phase, and that the waiter is not lapped"
             )
-        return arrivals, f"make the count at {self.init} equal the number of threads that arrive"
+            return Stall(arrivals, fix, Blame.PARITY, (self.origin,))
+        if self.pending < self.expected or self.arrived_bytes:
+            fix = "make the init count equal the number of threads that arrive, and let each of them arrive"
+            return Stall(arrivals, fix, Blame.SOME_ARRIVALS, (self.origin, *self.transfers))
+        fix = (
+            "nothing has arrived: check this wait's parity (a producer's first wait takes 1), "
+            "that both sides take as many steps, and that no waiter is lapped"
+        )
+        return Stall(arrivals, fix, Blame.NO_ARRIVAL)
 
 
 class MBarriers(dict[int, MBarrier]):
@@ -122,6 +174,11 @@ class MBarriers(dict[int, MBarrier]):
     def end(self, barrier: MBarrier, cause: Mention) -> None:
         del self[barrier.index]
         self._ends[barrier.index] = cause
+
+    def passed_at_once(self, lanes: Array) -> list[Mention]:
+        """Waits by the lanes that proved nothing, and so may explain why they meet unwritten memory."""
+        fresh = (each for each in self.values() if each.last_wait and not each.last_wait.phase)
+        return [mention for each in fresh for mention in each.stale_wait(lanes)][:1]
 
     def find(self, strand: Strand, index: int, lanes: Array) -> MBarrier:
         cohort = strand.cohort

@@ -12,7 +12,7 @@ from boxlift.emulator.machine.accumulator import Fragment, InFlight
 from boxlift.emulator.machine.cohort import Cohort
 from boxlift.emulator.machine.lanes import Lanes
 from boxlift.emulator.machine.strand import Registers, Strand
-from boxlift.emulator.program import Block, Flow, Gate, Jump
+from boxlift.emulator.program import Blame, Block, Flow, Gate, Jump, Stall
 from boxlift.emulator.ptx.types import Array
 from boxlift.emulator.trace.recording import SHOWN
 from boxlift.errors import FaultKind, KernelFault
@@ -257,13 +257,11 @@ def deadlock(cohorts: list[Cohort], remark: str = "") -> KernelFault:
     for strand in (strand for cohort in cohorts[:_MAX_MENTIONS] for strand in cohort.strands):
         op = strand.op = strand.block.ops[0]
         if op.gate and strand.blocked_at == strand.cohort.epoch:
-            waits_for, fix = op.gate.explain(strand)
-            # Threads at a CTA barrier usually wait for those that are stuck on something else.
-            urgency = 0 if "bytes" in waits_for else 1 if op.gate.may_time_out else 3
+            stall = op.gate.explain(strand)
         else:
-            waits_for, urgency = "looping, and nothing that the loop reads changes any more", 2
             fix = remark or "make sure that some thread writes the value that this loop waits for"
-        entries.append((urgency, report.Mention(op.site, f"{strand.culprits()[0]}: {waits_for}"), fix))
-    entries.sort(key=lambda entry: entry[0])
-    mentions = [mention for _, mention, _ in entries[:_MAX_MENTIONS]]
-    return report.fault(FaultKind.DEADLOCK, "no thread can go on", mentions, entries[0][2])
+            stall = Stall("looping, and nothing that the loop reads changes any more", fix, Blame.LOOP)
+        entries.append((stall, report.Mention(op.site, f"{strand.culprits()[0]}: {stall.waits_for}")))
+    (likeliest, first), *others = sorted(entries, key=lambda entry: entry[0].blame)[:_MAX_MENTIONS]
+    mentions = [first, *likeliest.causes, *(mention for _, mention in others)]
+    return report.fault(FaultKind.DEADLOCK, "no thread can go on", mentions, likeliest.fix)
