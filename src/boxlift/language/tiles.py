@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, overload
 
 from xdsl.dialects import llvm
@@ -204,6 +205,11 @@ def flat(tile: Tile) -> Array:
 
 
 def shared_type(scalar: Attribute, shape: Sequence[int]) -> MemRefType[Any]:
+    return _shared_type(scalar, tuple(shape))
+
+
+@lru_cache(maxsize=1024)
+def _shared_type(scalar: Attribute, shape: tuple[int, ...]) -> MemRefType[Any]:
     return MemRefType(scalar, shape, memory_space=gpu.WORKGROUP)
 
 

@@ -235,7 +235,7 @@ def constant(value: Number, element: Element) -> Value:
         bits = 8 * element.bytes
         if not -(1 << bits - 1) <= value < 1 << bits:
             raise mistake(f"{value} does not fit in {element}: cast the other operand to a wider type")
-        return arith.ConstantOp(IntegerAttr(int(value), scalar, truncate_bits=True))
+        return arith.integer(int(value), scalar)
 
     return Value(pure((repr(value), scalar), make), element)
 
@@ -423,4 +423,4 @@ def _compare(
 def _apply(name: str, *operands: Value) -> Value:
     op: Any = op_class(name)
     values = [operand.ssa for operand in operands]
-    return replace(operands[0], ssa=pure((name, *values), lambda: op(*values)))
+    return replace(operands[0], ssa=pure((name, *values), lambda: arith.elementwise(op, *values)))
