@@ -27,6 +27,7 @@ def test_flags_take_one_dash_or_two_and_the_input_may_be_piped(tmp_path):
     [
         ("builtin.module()", 4),
         ("builtin.module(cse)", 2),
+        ("builtin.module(\n\tgpu.module(cse)\n)", 3),
         ("builtin.module(gpu.module(cse), canonicalize{})", 3),
     ],
 )
@@ -39,6 +40,37 @@ def test_the_module_is_shown_after_each_pass():
     heads = [line for line in outcome.err.splitlines() if "IR Dump After" in line]
     assert [head.split("(")[1].split(")")[0] for head in heads] == ["cse", "canonicalize"]
     assert outcome.out in outcome.err
+
+
+def test_the_module_is_shown_before_each_pass():
+    flags = "-cse", "-mlir-print-ir-before-all", "-mlir-disable-threading", "-verify-each"
+    outcome = boxlift("opt", *flags, stdin=NESTED)
+    assert "IR Dump Before" in outcome.err
+    assert (outcome.err.count("arith.addi"), outcome.out.count("arith.addi")) == (4, 2)
+
+
+def test_locations_print_in_place_or_are_stripped():
+    assert '%x : i32 loc("<stdin>":2:6)' in succeeds(
+        "opt", "-mlir-print-debuginfo", "-mlir-print-local-scope", stdin=NESTED
+    )
+    assert "loc" not in succeeds("opt", "-mlir-print-debuginfo", "-strip-debuginfo", stdin=NESTED)
+
+
+def test_casts_that_undo_each_other_are_reconciled():
+    cast = "builtin.unrealized_conversion_cast"
+    text = f"""func.func @f(%x: i64) -> (i64, f64) {{
+      %a = {cast} %x : i64 to index  %b = {cast} %a : index to i64  %c = {cast} %x : i64 to f64
+      return %b, %c : i64, f64 }}"""
+    result = succeeds("opt", "-reconcile-unrealized-casts", stdin=text)
+    assert result.count(cast) == 1 and "return %x, %c" in result
+
+
+@pytest.mark.parametrize("name", ["cse", "canonicalize"])
+def test_no_pass_takes_one_zero_for_the_other(name):
+    text = """func.func @main() {
+      %a = arith.constant 0.0 : f32  %b = arith.constant -0.0 : f32
+      vector.print %a : f32  vector.print %b : f32  return }"""
+    assert succeeds("run", "--device=cpu", "-", stdin=succeeds("opt", f"-{name}", stdin=text)) == "0\n-0\n"
 
 
 def test_each_part_of_a_split_input_stands_alone_and_keeps_its_lines():
@@ -74,9 +106,9 @@ def test_unknown_ops_pass_only_on_request():
 )
 def test_line_ends_and_a_byte_order_mark_change_nothing(command):
     clean = EXAMPLE.read_bytes()
-    assert succeeds(*command, stdin=codecs.BOM_UTF8 + clean.replace(b"\n", b"\r\n")) == succeeds(
-        *command, stdin=clean
-    )
+    expected, windows = succeeds(*command, stdin=clean), clean.replace(b"\n", b"\r\n")
+    assert succeeds(*command, stdin=codecs.BOM_UTF8 + windows) == expected
+    assert succeeds(*command, stdin=windows.decode().encode("utf-16")) == expected
 
 
 @pytest.mark.parametrize(

@@ -110,3 +110,26 @@ def test_damaged_programs_compile_or_get_a_located_error():
             assert all(each.place.file == "x" for each in error.diagnostics)
             refused += 1
     assert refused > 100
+
+
+# The numbers are what mlir-opt 19 and 22 print for each kind.
+@pytest.mark.parametrize(
+    ("end", "number", "scalar", "kind"),
+    [
+        ('"gpu.module_end"() : () -> ()', 2, "i32", "assign"),
+        ('"gpu.module_end"() : () -> ()', 10, "i32", "muli"),
+        ("", 2, "i32", "andi"),
+        ("", 10, "i32", "mins"),
+        ("", 15, "i32", "xori"),
+        (None, 4, "i32", "maxs"),
+        (None, 6, "i32", "maxs"),
+        (None, 5, "f32", "maxnumf"),
+    ],
+)
+def test_an_atomic_in_generic_form_is_read_as_its_release_numbers_it(end, number, scalar, kind):
+    text = f"""func.func @f(%x: {scalar}, %m: memref<{scalar}>) {{
+      %0 = "memref.atomic_rmw"(%x, %m) <{{kind = {number} : i64}}> : ({scalar}, memref<{scalar}>) -> {scalar}
+      return }}"""
+    if end is not None:
+        text += f'"gpu.module"() <{{sym_name = "m"}}> ({{ ^bb0: {end} }}) : () -> ()'
+    assert f"memref.atomic_rmw {kind} " in print_module(parse_module(text))

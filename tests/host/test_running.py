@@ -260,3 +260,16 @@ def test_a_card_prints_what_the_emulator_does(example, capfd):
     path = ROOT / "examples" / f"{example}.mlir"
     run_module(parse_module(path.read_text()), open_platform("cuda"))
     assert capfd.readouterr().out == succeeds("run", "--device", "cpu", path)
+
+
+def test_only_the_checker_minds_an_access_just_past_an_allocation():
+    def storing_at(index):
+        return program(
+            "%m = gpu.alloc () : memref<1xi64>",
+            f"%at = arith.constant {index} : index  %v = arith.constant 1 : i64",
+            f"gpu.launch {ONE_THREAD} {{ memref.store %v, %m[%at] : memref<1xi64>  gpu.terminator }}",
+        )
+
+    assert "out-of-bounds" in fails(*RUN, stdin=storing_at(1))
+    assert succeeds(*RUN, "--no-check", stdin=storing_at(31)).strip() == "end"
+    assert "out-of-bounds" in fails(*RUN, "--no-check", stdin=storing_at(32))

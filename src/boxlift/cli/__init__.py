@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -27,7 +27,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback()(_group)
+    app.callback(invoke_without_command=True)(_group)
     try:
         for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
             command = getattr(import_module(f"{__name__}.{name}"), f"{name}_command")
@@ -38,5 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
 
 
-def _group() -> None:
+def _group(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Compile and run programs for Hopper's tile copies (TMA) and mbarriers, with or without a GPU."""
+    if version:
+        from importlib import metadata
+
+        print(f"boxlift {metadata.version('boxlift')}")
+        raise typer.Exit

@@ -1,10 +1,14 @@
 """Reading a source and writing a result, where `-` is the standard stream."""
 
+import codecs
 import io
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from boxlift.errors import InputError
+
+_MAX_CHARACTER_BYTES = 4
 
 
 def read_source(path: str) -> tuple[str, str]:
@@ -12,11 +16,12 @@ def read_source(path: str) -> tuple[str, str]:
     from boxlift.dialects.text import MAX_SOURCE_CHARACTERS
 
     name = "<stdin>" if path == "-" else path
+    with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
+        data = stream.read(_MAX_CHARACTER_BYTES * (MAX_SOURCE_CHARACTERS + 2))
+    # PowerShell's `>` writes UTF-16.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        with io.TextIOWrapper(
-            sys.stdin.buffer if path == "-" else Path(path).open("rb"), "utf-8-sig"
-        ) as stream:
-            return stream.read(MAX_SOURCE_CHARACTERS + 1), name
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read(MAX_SOURCE_CHARACTERS + 1), name
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text; MLIR bytecode is not supported") from None
 

@@ -19,8 +19,12 @@ _SWITCHES = {
     "verify-diagnostics": "Compare errors and warnings with the input's `expected-*` comments.",
     "mlir-print-op-generic": "Print every op in generic form.",
     "mlir-print-debuginfo": "Print locations.",
+    "mlir-print-ir-before-all": "Print the module to standard error before each pass.",
     "mlir-print-ir-after-all": "Print the module to standard error after each pass.",
     "allow-unregistered-dialect": "Let unknown ops in generic form, and unknown types, pass through.",
+    "mlir-print-local-scope": "Print locations in place, without aliases.",
+    "mlir-disable-threading": "Accepted: there is only one thread.",
+    "verify-each": "Verify the module after each pass.",
     "help": "Show this message.",
 }
 _SEPARATOR = "// -----"
@@ -102,18 +106,29 @@ def _process(text: str, name: str, steps: Sequence["Step"], switches: set[str]) 
     from boxlift.cli.expectations import mismatches
     from boxlift.dialects.diagnostics import ProgramError
     from boxlift.dialects.text import parse_module, print_module
+    from boxlift.dialects.verifier import verify_module
 
     def printed() -> str:
         generic, locations = "mlir-print-op-generic" in switches, "mlir-print-debuginfo" in switches
-        return print_module(module, generic=generic, locations=locations)
+        return print_module(
+            module, generic=generic, locations=locations, aliases="mlir-print-local-scope" not in switches
+        )
+
+    def dump(moment: str, step: "Step") -> None:
+        if f"mlir-print-ir-{moment}-all" in switches:
+            print(
+                f"// -----// IR Dump {moment.title()} {step.title} //----- //\n{printed()}", file=sys.stderr
+            )
 
     output, diagnostics = "", []
     try:
         module = parse_module(text, name, allow_unregistered="allow-unregistered-dialect" in switches)
         for step in steps:
+            dump("before", step)
             diagnostics += step.run(module)
-            if "mlir-print-ir-after-all" in switches:
-                print(f"// -----// IR Dump After {step.title} //----- //\n{printed()}", file=sys.stderr)
+            if "verify-each" in switches:
+                verify_module(module)
+            dump("after", step)
         output = printed()
     except ProgramError as error:
         diagnostics += error.diagnostics

@@ -11,7 +11,7 @@ from xdsl.transforms.common_subexpression_elimination import cse
 from boxlift.dialects.diagnostics import Diagnostic, invalid
 from boxlift.errors import InputError, UnsupportedError
 from boxlift.lowering.binaries import lower_to_binaries
-from boxlift.lowering.cleanup import canonicalize
+from boxlift.lowering.cleanup import canonicalize, reconcile_casts, strip_locations
 from boxlift.lowering.legality import illegalities
 from boxlift.lowering.nvgpu_to_nvvm import convert_nvgpu_to_nvvm
 from boxlift.lowering.outlining import outline_kernels
@@ -37,6 +37,8 @@ def _on_module(apply: Callable[[ModuleOp], None]) -> Callable[[Operation], None]
 PASSES = {
     "canonicalize": Pass("Fold integer arithmetic, share constants, drop dead code.", canonicalize),
     "cse": Pass("Merge ops that compute the same value.", cse),
+    "reconcile-unrealized-casts": Pass("Drop casts that undo each other, or are unused.", reconcile_casts),
+    "strip-debuginfo": Pass("Forget every location.", strip_locations),
     "gpu-kernel-outlining": Pass("Turn each gpu.launch into a kernel.", _on_module(outline_kernels)),
     "convert-nvgpu-to-nvvm": Pass("Lower nvgpu to NVVM.", convert_nvgpu_to_nvvm, warns=True),
     "gpu-lower-to-nvvm-pipeline": Pass(
@@ -76,7 +78,7 @@ def parse_pipeline(text: str) -> list[Step]:
     anchors: list[str] = []
     position = 0
     while position < len(text):
-        if text[position] in ", " or (text[position] == ")" and anchors):
+        if text[position] == "," or text[position].isspace() or (text[position] == ")" and anchors):
             anchors = anchors[:-1] if text[position] == ")" else anchors
             position += 1
             continue

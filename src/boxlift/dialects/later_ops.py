@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, i1, i16, i32, i64
+from xdsl.dialects.builtin import IntegerType, i1, i32, i64
 from xdsl.dialects.llvm import LLVMPointerType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
@@ -22,13 +22,12 @@ from xdsl.irdl import (
 from boxlift.dialects.definitions import (
     IN_DICTIONARY,
     PREDICATE,
-    SEGMENTS,
     BareChoice,
     BracketedChoice,
     named,
+    require,
 )
-from boxlift.dialects.nvvm.copies import PrefetchTensorMapOp
-from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER, mbarrier_op
+from boxlift.dialects.nvvm.mbarrier import mbarrier_op
 from boxlift.dialects.spaces import Space
 
 
@@ -44,10 +43,19 @@ class VoteKindAttr(BareChoice):
     CHOICES: ClassVar = ("any", "all", "ballot", "uni")
 
 
+@irdl_attr_definition
+class GridDependencyAttr(BareChoice):
+    name = "nvvm.grid_dep_action"
+    CHOICES: ClassVar = ("wait", "launch_dependents")
+
+
 class LaterOp(IRDLOperation):
     def replacement(self) -> Sequence[Operation]:
-        """The last op gives the results."""
         raise NotImplementedError
+
+    def values_in(self, replacement: Sequence[Operation]) -> Sequence[SSAValue]:
+        """Those that stand for this op's results."""
+        return replacement[-1].results
 
 
 def _space(pointer: SSAValue) -> int:
@@ -61,7 +69,7 @@ def _constraint(value_type: Attribute) -> str:
     return "r" if space in (Space.SHARED, Space.CLUSTER) else "l"
 
 
-def _assembly(op: Operation, text: str, operands: Sequence[SSAValue] | None = None) -> list[Operation]:
+def as_assembly(op: Operation, text: str, operands: Sequence[SSAValue] | None = None) -> list[Operation]:
     """`$0` is the op's result if it has one, and the operands follow."""
     operands = op.operands if operands is None else operands
     constraints = [f"={_constraint(each)}" for each in op.result_types] + [
@@ -75,6 +83,10 @@ class _OnBarrier(LaterOp):
     scope = opt_prop_def(ScopeAttr)
     relaxed = opt_prop_def()
     irdl_options = (IN_DICTIONARY,)
+
+    @property
+    def opcode(self) -> str:
+        return self.name.removeprefix("nvvm.")
 
     def modifiers(self, order: str) -> str:
         order = "relaxed" if self.is_relaxed else order
@@ -90,6 +102,7 @@ class _OnBarrier(LaterOp):
         """The plain op, or nothing if this one uses what LLVM 19 lacked."""
         if (
             self.is_relaxed
+            or "drop" in self.name
             or (self.scope and self.scope.data != "cta")
             or _space(self.operands[0]) == Space.CLUSTER
         ):
@@ -100,10 +113,7 @@ class _OnBarrier(LaterOp):
         ]
 
 
-@irdl_op_definition
-class _ArriveOp(_OnBarrier):
-    name = "nvvm.mbarrier.arrive"
-
+class _Arrive(_OnBarrier):
     address = operand_def(LLVMPointerType)
     count = opt_operand_def(i32)
     token = opt_result_def(i64)
@@ -114,15 +124,12 @@ class _ArriveOp(_OnBarrier):
         token, first = ("$0", 1) if self.token else ("_", 0)
         count = f", ${first + 1}" if self.count else ""
         plain = self.as_in_llvm_19() if self.token and not self.count else []
-        return plain or _assembly(
-            self, f"mbarrier.arrive{self.modifiers('release')} {token}, [${first}]{count};"
+        return plain or as_assembly(
+            self, f"{self.opcode}{self.modifiers('release')} {token}, [${first}]{count};"
         )
 
 
-@irdl_op_definition
-class _ArriveExpectTxOp(_OnBarrier):
-    name = "nvvm.mbarrier.arrive.expect_tx"
-
+class _ArriveExpectTx(_OnBarrier):
     address = operand_def(LLVMPointerType)
     count = operand_def(i32)
     predicate = opt_operand_def(i1)
@@ -133,23 +140,18 @@ class _ArriveExpectTxOp(_OnBarrier):
     def replacement(self) -> Sequence[Operation]:
         token, first = ("$0", 1) if self.token else ("_", 0)
         guard = f"@${first + 2} " if self.predicate else ""
-        text = (
-            f"{guard}mbarrier.arrive.expect_tx{self.modifiers('release')} {token}, [${first}], ${first + 1};"
-        )
-        return ([] if self.token else self.as_in_llvm_19()) or _assembly(self, text)
+        text = f"{guard}{self.opcode}{self.modifiers('release')} {token}, [${first}], ${first + 1};"
+        return ([] if self.token else self.as_in_llvm_19()) or as_assembly(self, text)
 
 
-@irdl_op_definition
-class _ExpectTxOp(_OnBarrier):
-    name = "nvvm.mbarrier.expect_tx"
-
+class _Transaction(_OnBarrier):
     address = operand_def(LLVMPointerType)
     count = operand_def(i32)
 
     assembly_format = "$address `,` $count attr-dict `:` type(operands)"
 
     def replacement(self) -> Sequence[Operation]:
-        return _assembly(self, f"mbarrier.expect_tx{self.modifiers('relaxed')} [$0], $1;")
+        return as_assembly(self, f"{self.opcode}{self.modifiers('relaxed')} [$0], $1;")
 
 
 class _Wait(_OnBarrier):
@@ -166,7 +168,7 @@ class _Wait(_OnBarrier):
         is_test = self.name.endswith("test.wait")
         action = ("test_wait" if is_test else "try_wait") + (".parity" if self.state.type == i32 else "")
         text = f"mbarrier.{action}{self.modifiers('acquire')} $0, [$1], $2{', $3' if self.ticks else ''};"
-        return (self.as_in_llvm_19() if action == "test_wait" else []) or _assembly(self, text)
+        return (self.as_in_llvm_19() if action == "test_wait" else []) or as_assembly(self, text)
 
 
 @irdl_op_definition
@@ -181,7 +183,7 @@ class _AcquireFenceOp(LaterOp):
 
     def replacement(self) -> Sequence[Operation]:
         # PTX allows only 128 as the size.
-        return _assembly(
+        return as_assembly(
             self, f"fence.proxy.tensormap::generic.acquire.{self.scope.data} [$0], 128;", [self.address]
         )
 
@@ -195,7 +197,7 @@ class _ReleaseFenceOp(LaterOp):
     assembly_format = "$scope attr-dict"
 
     def replacement(self) -> Sequence[Operation]:
-        return _assembly(self, f"fence.proxy.tensormap::generic.release.{self.scope.data};")
+        return as_assembly(self, f"fence.proxy.tensormap::generic.release.{self.scope.data};")
 
 
 @irdl_op_definition
@@ -210,7 +212,7 @@ class _VoteOp(LaterOp):
     assembly_format = "$kind $mask `,` $vote attr-dict `->` type($result)"
 
     def replacement(self) -> Sequence[Operation]:
-        return _assembly(
+        return as_assembly(
             self, f"vote.sync.{self.kind.data}.{'b32' if self.kind.data == 'ballot' else 'pred'} $0, $2, $1;"
         )
 
@@ -227,74 +229,89 @@ class _MapaOp(LaterOp):
 
     def replacement(self) -> Sequence[Operation]:
         if _space(self.address) == Space.GENERIC:
-            return _assembly(self, "mapa.u64 $0, $1, $2;")
+            return as_assembly(self, "mapa.u64 $0, $1, $2;")
         text, constraints = "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r"
         mapped = llvm.InlineAsmOp(text, constraints, self.operands, [i32], has_side_effects=True)
         return [mapped, llvm.IntToPtrOp.create(operands=mapped.results, result_types=self.result_types)]
 
 
 @irdl_op_definition
-class _FlatLoadOp(LaterOp):
-    name = "nvvm.cp.async.bulk.shared.cluster.global"
+class _MemoryBarrierOp(LaterOp):
+    name = "nvvm.memory.barrier"
 
-    target = operand_def(LLVMPointerType)
-    source = operand_def(LLVMPointerType)
-    barrier = operand_def(SHARED_POINTER)
-    size = operand_def(i32)
-    mask = opt_operand_def(i16)
-    hint = opt_operand_def(i64)
-    irdl_options = (SEGMENTS,)
+    scope = prop_def(ScopeAttr)
 
-    assembly_format = (
-        "$target `,` $source `,` $barrier `,` $size (`multicast_mask` `=` $mask^)? "
-        "(`l2_cache_hint` `=` $hint^)? attr-dict `:` type($target) `,` type($source)"
-    )
+    assembly_format = "$scope attr-dict"
 
     def replacement(self) -> Sequence[Operation]:
-        options = (".multicast::cluster" if self.mask else "") + (".L2::cache_hint" if self.hint else "")
-        rest = "".join(f", ${position}" for position in range(4, len(self.operands)))
-        opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-        return _assembly(self, f"{opcode}{options} [$0], [$1], $3, [$2]{rest};")
+        return as_assembly(self, f"fence.sc.{self.scope.data};")
 
 
 @irdl_op_definition
-class _FlatStoreOp(LaterOp):
-    name = "nvvm.cp.async.bulk.global.shared.cta"
+class _ExitOp(LaterOp):
+    name = "nvvm.exit"
 
-    target = operand_def(LLVMPointerType)
-    source = operand_def(SHARED_POINTER)
-    size = operand_def(i32)
-
-    assembly_format = "$target `,` $source `,` $size attr-dict `:` type($target) `,` type($source)"
+    assembly_format = "attr-dict"
 
     def replacement(self) -> Sequence[Operation]:
-        return _assembly(self, "cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], $2;")
+        return as_assembly(self, "exit;")
 
 
 @irdl_op_definition
-class _PrefetchOp(LaterOp):
-    name = "nvvm.prefetch"
+class _SleepOp(LaterOp):
+    name = "nvvm.nanosleep"
 
-    descriptor = operand_def(LLVMPointerType)
-    predicate = opt_operand_def(i1)
+    nanoseconds = operand_def(i32)
 
-    assembly_format = f"`tensormap` `,` $descriptor {PREDICATE} attr-dict `:` type(operands)"
+    assembly_format = "attr-dict $nanoseconds"
 
     def replacement(self) -> Sequence[Operation]:
-        return [PrefetchTensorMapOp.create(operands=self.operands)]
+        return as_assembly(self, "nanosleep.u32 $0;")
 
+
+@irdl_op_definition
+class _GridDependencyOp(LaterOp):
+    name = "nvvm.griddepcontrol"
+
+    kind = prop_def(GridDependencyAttr)
+
+    assembly_format = "$kind attr-dict"
+
+    def replacement(self) -> Sequence[Operation]:
+        return as_assembly(self, f"griddepcontrol.{self.kind.data};")
+
+
+class _SpecialRegister(LaterOp):
+    result = result_def(IntegerType)
+
+    assembly_format = "attr-dict `:` type($result)"
+
+    def replacement(self) -> Sequence[Operation]:
+        register = self.name.removeprefix("nvvm.read.ptx.sreg.")
+        bits = _SPECIAL_REGISTER_BITS[register]
+        require(self.result.type.bitwidth == bits, f"must give an i{bits}")
+        return as_assembly(self, f"mov.u{bits} $0, %{register.replace('.', '_')};")
+
+
+_SPECIAL_REGISTER_BITS = {
+    **dict.fromkeys(["warpid", "nwarpid", "smid", "nsmid", "clock"], 32),
+    **{f"lanemask.{relation}": 32 for relation in ("eq", "le", "lt", "ge", "gt")},
+    **dict.fromkeys(["clock64", "globaltimer"], 64),
+}
 
 OPS: list[type[Operation]] = [
     *(named(_Wait, f"nvvm.mbarrier.{name}") for name in ("test.wait", "try_wait")),
-    _ArriveOp,
-    _ArriveExpectTxOp,
-    _ExpectTxOp,
+    *(named(_Arrive, f"nvvm.mbarrier.{name}") for name in ("arrive", "arrive_drop")),
+    *(named(_ArriveExpectTx, f"nvvm.mbarrier.{name}.expect_tx") for name in ("arrive", "arrive_drop")),
+    *(named(_Transaction, f"nvvm.mbarrier.{name}") for name in ("expect_tx", "complete_tx")),
+    *(named(_SpecialRegister, f"nvvm.read.ptx.sreg.{name}") for name in _SPECIAL_REGISTER_BITS),
     _AcquireFenceOp,
     _ReleaseFenceOp,
     _VoteOp,
     _MapaOp,
-    _FlatLoadOp,
-    _FlatStoreOp,
-    _PrefetchOp,
+    _MemoryBarrierOp,
+    _ExitOp,
+    _SleepOp,
+    _GridDependencyOp,
 ]
-ATTRIBUTES: list[type[Attribute]] = [ScopeAttr, VoteKindAttr]
+ATTRIBUTES: list[type[Attribute]] = [ScopeAttr, VoteKindAttr, GridDependencyAttr]

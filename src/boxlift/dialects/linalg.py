@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 from xdsl.dialects.arith import AddfOp, AddiOp, MulfOp, MuliOp
 from xdsl.dialects.builtin import AffineMapAttr, AnyFloat, ArrayAttr, IndexType, IntegerType, MemRefType
 from xdsl.ir import Attribute, Block, Dialect, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
@@ -19,8 +20,9 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 
 from boxlift.dialects import arith
-from boxlift.dialects.definitions import SEGMENTS, BracketedChoice, require
+from boxlift.dialects.definitions import SEGMENTS, BracketedChoice, named, require
 from boxlift.dialects.printer import show
+from boxlift.errors import UnsupportedError
 
 
 @irdl_attr_definition
@@ -103,8 +105,13 @@ class StructuredOp(IRDLOperation):
                 types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
             return parser.resolve_operands(names, types, parser.pos)
 
-        attributes = parser.parse_optional_attr_dict()
+        attributes: dict[str, Attribute] = {}
+        if parser.parse_optional_keyword("indexing_maps"):
+            parser.parse_punctuation("=")
+            attributes["indexing_maps"] = parser.parse_attribute()
+        attributes |= parser.parse_optional_attr_dict()
         inputs, outputs = operands("ins"), operands("outs")
+        attributes |= parser.parse_optional_attr_dict()
         if len(inputs) != cls.INPUTS or [type(each.type) for each in outputs] != [MemRefType]:
             parser.raise_error(f"{cls.name} needs {cls.INPUTS} ins, and one memref as its outs")
         block = Block(arg_types=[_scalar(each.type) for each in (*inputs, *outputs)])
@@ -146,20 +153,20 @@ class CopyOp(StructuredOp):
     INPUTS: ClassVar = 1
 
 
-@irdl_op_definition
-class MatmulOp(StructuredOp):
-    name = "linalg.matmul"
+# The loops are m, n and k.
+_MATMUL_LOOPS: dict[str, list[Sequence[int]]] = {
+    "linalg.matmul": [(0, 2), (2, 1), (0, 1)],
+    "linalg.matmul_transpose_a": [(2, 0), (2, 1), (0, 1)],
+    "linalg.matmul_transpose_b": [(0, 2), (1, 2), (0, 1)],
+}
+
+
+class _Matmul(StructuredOp):
     INPUTS: ClassVar = 2
 
     @property
     def loops(self) -> list[Sequence[int]]:
-        maps = self.attributes.get("indexing_maps")
-        if not isinstance(maps, ArrayAttr):
-            return [(0, 2), (2, 1), (0, 1)]
-        results = [each.data.results for each in maps if isinstance(each, AffineMapAttr)]
-        loops: list[Sequence[int]] = [[getattr(axis, "position", -1) for axis in each] for each in results]
-        require({loop for each in loops for loop in each} == {0, 1, 2}, "needs maps of plain dimensions")
-        return loops
+        return _MATMUL_LOOPS[self.name]
 
     @classmethod
     def combine(cls, block: Block, inputs: list[SSAValue], output: SSAValue) -> SSAValue:
@@ -169,4 +176,18 @@ class MatmulOp(StructuredOp):
         return _add(block, AddiOp(output, _add(block, MuliOp(left, right))))
 
 
-LINALG = Dialect("linalg", [FillOp, CopyOp, MatmulOp, YieldOp], [CastKindAttr])
+MATMULS = [named(_Matmul, name) for name in _MATMUL_LOOPS]
+
+
+def matmul_with(maps: Attribute) -> type[Operation]:
+    """The product that these `indexing_maps` describe."""
+    for op_type in MATMULS:
+        loops = _MATMUL_LOOPS[op_type.name]
+        if maps == ArrayAttr(
+            AffineMapAttr(AffineMap(3, 0, tuple(map(AffineDimExpr, each)))) for each in loops
+        ):
+            return op_type
+    raise UnsupportedError("'linalg.matmul' is supported only with maps that transpose at most one input")
+
+
+LINALG = Dialect("linalg", [FillOp, CopyOp, *MATMULS, YieldOp], [CastKindAttr])

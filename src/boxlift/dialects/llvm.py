@@ -1,9 +1,9 @@
 """`llvm`: xDSL's ops, and the few that it lacks."""
 
-from typing import ClassVar
+from typing import ClassVar, Self, cast
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType, VectorType
+from xdsl.dialects.builtin import IntegerType, UnitAttr, VectorType
 from xdsl.ir import Dialect, Operation
 from xdsl.irdl import (
     AnyAttr,
@@ -14,9 +14,20 @@ from xdsl.irdl import (
     result_def,
     traits_def,
 )
+from xdsl.parser import Parser
 from xdsl.traits import Pure
 
 from boxlift.dialects.definitions import named
+
+
+class LoadOp(llvm.LoadOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        volatile = parser.parse_optional_keyword("volatile")
+        op = super().parse(parser)
+        if volatile:
+            op.attributes["volatile_"] = UnitAttr()
+        return cast(Self, op)
 
 
 class _Cast(IRDLOperation):
@@ -54,6 +65,7 @@ class ExtractElementOp(IRDLOperation):
 
 
 _OURS: list[type[Operation]] = [
+    LoadOp,
     AddrSpaceCastOp,
     PoisonOp,
     ExtractElementOp,

@@ -61,8 +61,9 @@ __all__ = [
 ANY_MEMREF = base(MemRefType) | base(UnrankedMemRefType)
 ATOMIC_KINDS = (
     *("addf", "addi", "assign", "maximumf", "maxs", "maxu", "minimumf", "mins", "minu", "mulf", "muli"),
-    *("ori", "andi", "maxnumf", "minnumf"),
+    *("ori", "andi", "maxnumf", "minnumf", "xori"),
 )
+"""In the order of LLVM 19's numbers. It lacks the last."""
 
 
 def require_indices(buffer: SSAValue, indices: Sequence[SSAValue]) -> None:

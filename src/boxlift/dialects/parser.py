@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from xdsl.dialects.builtin import (
+    AffineMapAttr,
     AnyFloat,
     ArrayAttr,
     DenseIntOrFPElementsAttr,
@@ -14,22 +15,25 @@ from xdsl.dialects.builtin import (
     FusedLoc,
     IntAttr,
     LocationAttr,
+    MemRefType,
     ModuleOp,
     NameLoc,
     NoneAttr,
     StringAttr,
     UnknownLoc,
+    UnrankedMemRefType,
     UnregisteredAttr,
     UnregisteredOp,
 )
-from xdsl.dialects.llvm import LLVMPointerType
+from xdsl.dialects.llvm import LLVMPointerType, parse_llvm_type
 from xdsl.ir import Attribute, AttributeInvT, Block, Operation, Region, SSAValue, TypeAttribute
+from xdsl.ir.affine import AffineMap
 from xdsl.parser import AttrParser, Parser, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 from xdsl.utils.mlir_lexer import StringLiteral
 
-from boxlift.dialects import nvgpu, versions
+from boxlift.dialects import keywords, nvgpu, spaces, versions
 from boxlift.dialects.diagnostics import (
     Diagnostic,
     InvalidProgram,
@@ -71,7 +75,9 @@ class MlirParser(Parser):
         self._file = StringAttr(name)
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
         self._allow_unregistered = allow_unregistered
+        self._from_llvm_22 = versions.is_from_llvm_22(text)
         self._depth = 0
+        self._op_name = ""
         self._derived: list[Operation] = []
         self._location_aliases: dict[str, LocationAttr] = {}
         self._alias_positions: dict[str, int] | None = None
@@ -166,8 +172,19 @@ class MlirParser(Parser):
         name = bare or self.expect(self.parse_optional_str_literal, "expected an operation name")
         op_type = self._op_type(name, start, is_generic=bare is None)
         if bare is None:
-            return self._parse_generic_operation(op_type)
+            op = self._parse_generic_operation(op_type)
+            if name == "memref.atomic_rmw":
+                versions.renumber_atomic(op, from_llvm_22=self._from_llvm_22)
+            return op
+        keywords.pass_over(self, name, keywords.BEFORE_OPERANDS.get(name, ()))
+        self._op_name = name
         return op_type.parse(self)
+
+    def parse_optional_attr_dict(self) -> dict[str, Attribute]:
+        """In every op that has keywords after its operands, the dictionary is what follows them."""
+        name, self._op_name = self._op_name, ""
+        keywords.pass_over(self, name, keywords.AFTER_OPERANDS.get(name, ()))
+        return super().parse_optional_attr_dict()
 
     def _op_type(self, name: str, position: int, *, is_generic: bool) -> type[Operation]:
         for candidate in (name, f"builtin.{name}", f"func.{name}"):
@@ -194,11 +211,37 @@ class MlirParser(Parser):
                 return self._parse_unnamed_type()
             if self.parse_optional_characters("!nvgpu.mbarrier.barrier"):
                 return nvgpu.MBarrierGroupType.new(nvgpu.MBarrierGroupType.parse_parameters(self))
+            if self.parse_optional_characters("!llvm.ptr"):
+                return self._parse_pointer()
             found = super().parse_optional_type()
         if isinstance(found, UnregisteredAttr) and not self._allow_unregistered:
             message = f"the type '!{found.attr_name.data}' is not supported"
             raise UnsupportedProgram(Diagnostic(self.place(start), message))
         return found
+
+    def _parse_pointer(self) -> LLVMPointerType:
+        """Until LLVM 18 a pointer could name the type that it points to."""
+        space = 0
+        if self.parse_optional_punctuation("<"):
+            if self._current_token.kind is Kind.INTEGER_LIT or (
+                parse_llvm_type(self) and self.parse_optional_punctuation(",")
+            ):
+                space = self.parse_integer()
+            self.parse_punctuation(">")
+        return LLVMPointerType(IntAttr(space) if space else NoneAttr())
+
+    def _parse_memref_attrs(self) -> MemRefType | UnrankedMemRefType:
+        """MLIR takes a layout or a space that says nothing for none at all."""
+        found = super()._parse_memref_attrs()
+        space = spaces.normalized(found.memory_space)
+        if isinstance(found, UnrankedMemRefType):
+            return UnrankedMemRefType.from_type(found.element_type, space)
+        layout = found.layout
+        if isinstance(layout, AffineMapAttr) and layout.data == AffineMap.identity(found.get_num_dims()):
+            layout = NoneAttr()
+        elif space is found.memory_space or isinstance(found.memory_space, NoneAttr):
+            return found
+        return MemRefType(found.element_type, found.shape, layout, space)
 
     def _parse_unnamed_type(self) -> TypeAttribute | None:
         start = self.pos

@@ -24,13 +24,18 @@ _LLVM_CONTAINERS = (llvm.LLVMStructType, llvm.LLVMArrayType, llvm.LLVMFunctionTy
 
 
 class MlirPrinter(Printer):
-    """With `locations`, each op's location goes into that table and is printed as an alias."""
+    """With `locations`, each op's location is printed: in place, or as an alias that goes into that table."""
 
     def __init__(
-        self, stream: StringIO, *, generic: bool = False, locations: dict[Attribute, str] | None = None
+        self,
+        stream: StringIO,
+        *,
+        generic: bool = False,
+        locations: dict[Attribute, str] | None = None,
+        aliases: bool = True,
     ) -> None:
         super().__init__(stream, print_generic_format=generic)
-        self._locations = locations
+        self._locations, self._aliases = locations, aliases
         self._inside_llvm_type = False
         self._implies_type_names = False
 
@@ -51,8 +56,9 @@ class MlirPrinter(Printer):
             super().print_op(op)
             self.print_generic_format, self._implies_type_names = generic, False
         if self._locations is not None and not isinstance(op.location, UnknownLoc):
-            alias = self._locations.setdefault(op.location, f"#loc{len(self._locations)}")
-            self.print_string(f" loc({alias})")
+            if self._aliases:
+                alias = self._locations.setdefault(op.location, f"#loc{len(self._locations)}")
+            self.print_string(f" loc({alias})" if self._aliases else f" {show(op.location)}")
 
     def _print_op_properties(self, properties: dict[str, Attribute]) -> None:
         spelled = dict(properties)

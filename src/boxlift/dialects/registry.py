@@ -10,6 +10,7 @@ from boxlift.dialects import (
     arith,
     gpu,
     index,
+    later_copies,
     later_ops,
     linalg,
     llvm,
@@ -44,7 +45,7 @@ def _context() -> Context:
     for dialect in _DIALECTS:
         ops = [op for op in dialect.operations if OPS[op.name] is op]
         context.load_dialect(Dialect(dialect.name, ops, list(dialect.attributes), dialect._interfaces))
-    for attribute in later_ops.ATTRIBUTES:
+    for attribute in (*later_ops.ATTRIBUTES, *later_copies.ATTRIBUTES):
         context.load_attr_or_type(attribute)
     return context
 

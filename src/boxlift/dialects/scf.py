@@ -7,7 +7,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import IndexType, i1
 from xdsl.dialects.scf import ConditionOp, YieldOp
 from xdsl.dialects.utils import parse_assignment
-from xdsl.ir import Attribute, Dialect, Operation, Region
+from xdsl.ir import Attribute, Block, Dialect, Operation, Region
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
@@ -22,7 +22,9 @@ def parse_result_types(parser: Parser) -> list[Attribute]:
     return [parser.parse_type()] if types is None else list(types)
 
 
-def _terminate(body: Region, implied: Callable[[], Operation]) -> None:
+def terminate(body: Region, implied: Callable[[], Operation]) -> None:
+    if not body.blocks:
+        body.add_block(Block())
     block = body.blocks[-1]
     if block.last_op is None or not block.last_op.has_trait(IsTerminator, value_if_unregistered=False):
         block.add_op(implied())
@@ -58,7 +60,7 @@ class ForOp(scf.ForOp):
         first, last, step = parser.resolve_operands(bounds, [counter_type] * 3, start)
         arguments = [name.resolve(value.type) for (name, _), value in zip(carried, initial, strict=True)]
         body = parser.parse_region([counter.resolve(counter_type), *arguments])
-        _terminate(body, YieldOp)
+        terminate(body, YieldOp)
         op = cls(first, last, step, initial, body)
         op.attributes |= parser.parse_optional_attr_dict()
         return op
@@ -78,6 +80,18 @@ class WhileOp(scf.WhileOp):
         return op
 
 
+class ExecuteRegionOp(scf.ExecuteRegionOp):
+    def print(self, printer: Printer) -> None:
+        """Unlike the other ops, it implies no `scf.yield`."""
+        if self.results:
+            printer.print_string(" -> ")
+            with printer.in_parens():
+                printer.print_list(self.result_types, printer.print_attribute)
+        printer.print_string(" ")
+        printer.print_region(self.region)
+        printer.print_op_attributes(self.attributes)
+
+
 class ParallelOp(scf.ParallelOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -92,7 +106,7 @@ class ParallelOp(scf.ParallelOp):
         names = parser.parse_op_args_list() if parser.parse_optional_keyword("init") else []
         initial = parser.resolve_operands(names, parse_result_types(parser), start)
         body = parser.parse_region(counters)
-        _terminate(body, scf.ReduceOp)
+        terminate(body, scf.ReduceOp)
         op = cls(bounds[0], bounds[1], bounds[2], body, initial)
         op.attributes |= parser.parse_optional_attr_dict()
         return op
@@ -117,4 +131,4 @@ class ParallelOp(scf.ParallelOp):
         printer.print_op_attributes(self.attributes)
 
 
-SCF = Dialect("scf", [*scf.Scf.operations, IfOp, ForOp, WhileOp, ParallelOp], [])
+SCF = Dialect("scf", [*scf.Scf.operations, IfOp, ForOp, WhileOp, ExecuteRegionOp, ParallelOp], [])

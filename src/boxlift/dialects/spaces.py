@@ -1,9 +1,9 @@
-"""Memory spaces, under MLIR's two spellings: NVVM's number, or `#gpu.address_space`."""
+"""Memory spaces, under MLIR's spellings: NVVM's number, or `#gpu.address_space`."""
 
 from enum import IntEnum
 from typing import ClassVar
 
-from xdsl.dialects.builtin import IntegerAttr, NoneAttr
+from xdsl.dialects.builtin import IntegerAttr, NoneAttr, UnregisteredAttr, i64
 from xdsl.ir import Attribute
 from xdsl.irdl import irdl_attr_definition
 
@@ -43,6 +43,20 @@ def space_number(memory_space: Attribute) -> int | None:
         case AddressSpaceAttr():
             return int(_NAMED[memory_space.data])
     return None
+
+
+# LLVM 22's third spelling.
+_NVVM_NAMES = {
+    **{f"#nvvm.memory_space<{space.name.lower()}>": space for space in Space},
+    "#nvvm.memory_space<shared_cluster>": Space.CLUSTER,
+}
+
+
+def normalized(memory_space: Attribute) -> Attribute:
+    """As LLVM 19 spells it. Space 0 is the same as none."""
+    if isinstance(memory_space, UnregisteredAttr) and str(memory_space) in _NVVM_NAMES:
+        memory_space = IntegerAttr(int(_NVVM_NAMES[str(memory_space)]), i64)
+    return NoneAttr() if space_number(memory_space) == Space.GENERIC else memory_space
 
 
 def is_shared(memory_space: Attribute) -> bool:

@@ -23,10 +23,14 @@ def parse_module(text: str, name: str = "<string>", *, allow_unregistered: bool 
     return module
 
 
-def print_module(module: ModuleOp, *, locations: bool = False, generic: bool = False) -> str:
-    """The module in LLVM 19's syntax. With `locations`, their aliases follow it."""
+def print_module(
+    module: ModuleOp, *, locations: bool = False, generic: bool = False, aliases: bool = True
+) -> str:
+    """The module in LLVM 19's syntax. With `locations`, their `aliases` follow it."""
     stream = StringIO()
-    aliases: dict[Attribute, str] = {}
-    MlirPrinter(stream, generic=generic, locations=aliases if locations else None).print_op(module)
-    definitions = (f"{alias} = {show(location)}\n" for location, alias in aliases.items())
+    names: dict[Attribute, str] = {}
+    MlirPrinter(stream, generic=generic, locations=names if locations else None, aliases=aliases).print_op(
+        module
+    )
+    definitions = (f"{alias} = {show(location)}\n" for location, alias in names.items())
     return "".join([stream.getvalue(), "\n", *definitions])

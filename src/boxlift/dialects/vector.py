@@ -67,6 +67,8 @@ __all__ = [
     "StoreOp",
 ]
 
+MAX_LANES = 4096
+
 
 def _alignment(alignment: int | None) -> dict[str, Attribute]:
     return {} if alignment is None else {"alignment": integer_attr(alignment)}

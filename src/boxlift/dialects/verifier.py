@@ -41,6 +41,13 @@ def verify_module(module: ModuleOp) -> None:
 
 
 def _errors_in(op: Operation, visible: set[SSAValue], verified: set[Hashable]) -> Iterator[Diagnostic]:
+    if (
+        op.regions
+        and op.has_trait(SymbolTable, value_if_unregistered=False)
+        and (twice := list(_redefinitions(op)))
+    ):
+        yield from twice
+        return
     try:
         for position, operand in enumerate(op.operands):
             if operand not in visible:
@@ -97,8 +104,6 @@ def _verify_structure(op: Operation) -> None:
         _require_types(op.operand_types[1:], [t for block in op.successors for t in block.arg_types])
     if not op.regions or isinstance(op, UnregisteredOp):
         return
-    if op.has_trait(SymbolTable):
-        _verify_symbols(op)
     if not op.has_trait(NoTerminator):
         for block in (block for region in op.regions for block in region.blocks):
             last = block.last_op
@@ -106,11 +111,12 @@ def _verify_structure(op: Operation) -> None:
     _verify_yields(op)
 
 
-def _verify_symbols(table: Operation) -> None:
+def _redefinitions(table: Operation) -> Iterator[Diagnostic]:
     seen = set()
-    for op in table.regions[0].ops:
+    for op in (op for block in table.regions[0].blocks for op in block.ops):
         if isinstance(name := op.get_attr_or_prop("sym_name"), StringAttr):
-            require(name.data not in seen, f"has a redefinition of symbol named '{name.data}'")
+            if name.data in seen:
+                yield about(op, f"is a redefinition of symbol named '{name.data}'")
             seen.add(name.data)
 
 

@@ -3,22 +3,39 @@
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import arith as xdsl_arith
-from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IndexType, IntegerAttr, MemRefType, i1, i32, i64
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    ArrayAttr,
+    DenseArrayBase,
+    IndexType,
+    IntAttr,
+    IntegerAttr,
+    MemRefType,
+    i1,
+    i32,
+    i64,
+)
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.irdl import IRDLOperation
+from xdsl.utils.exceptions import VerifyException
 
-from boxlift.dialects import arith, later_ops, memref
+from boxlift.dialects import arith, expansions, keywords, later_copies, later_ops, linalg, memref, scf
 from boxlift.dialects.definitions import named
 from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER, mbarrier_op
 from boxlift.dialects.nvvm.threads import Bare
 from boxlift.dialects.printer import show
+from boxlift.dialects.spaces import Space
 from boxlift.errors import UnsupportedError
 
 _SEGMENTS = "operandSegmentSizes"
 # Attributes that came after LLVM 19, and the values with which an op still means what it did.
 _LATER_DEFAULTS = {
     "mode": ("#nvvm.tma_load_mode<tile>", "#nvvm.tma_store_mode<tile>"),
-    "isCTAOnly": ("false",),
+    "isCTAOnly": ("false", "true"),
+    "shape": ("#nvvm.ld_st_matrix_shape<m=8,n=8>",),
+    "eltType": ("#nvvm.ld_st_matrix_elt_type<b16>",),
+    "group": (),
     "fromProxy": ("#nvvm.proxy_kind<generic>",),
     "toProxy": ("#nvvm.proxy_kind<tensormap>",),
 }
@@ -33,7 +50,7 @@ OTHER_OPS: dict[str, type[Operation]] = {
     "arith.maxf": xdsl_arith.MaximumfOp,
     "arith.minf": xdsl_arith.MinimumfOp,
     "gpu.module_end": named(Bare, "gpu.module_end"),
-    **{op.name: op for op in later_ops.OPS},
+    **{op.name: op for op in (*later_ops.OPS, *later_copies.OPS, *expansions.OPS)},
 }
 
 _Upgrade = Callable[[Operation], Sequence[Operation]]
@@ -45,10 +62,13 @@ def upgrade(op: Operation) -> tuple[Sequence[Operation], Sequence[SSAValue]]:
     if isinstance(op, IRDLOperation):
         _sort_properties(op)
     if isinstance(op, later_ops.LaterOp):
-        op.verify_()
-        replacement = op.replacement()
+        try:
+            op.verify_()
+            replacement = op.replacement()
+        except VerifyException as error:
+            raise VerifyException(f"'{op.name}' op {' '.join(str(error).split())}") from None
         op.operands = ()
-        return replacement, replacement[-1].results
+        return replacement, op.values_in(replacement)
     if isinstance(op, memref.AssumeAlignmentOp):
         # Since LLVM 21 it returns its operand.
         new = _replaced(op, memref.AssumeAlignmentOp, keep_results=False)
@@ -57,9 +77,36 @@ def upgrade(op: Operation) -> tuple[Sequence[Operation], Sequence[SSAValue]]:
     return ops, ops[-1].results if ops else ()
 
 
+def is_from_llvm_22(text: str) -> bool:
+    """Only a `gpu.module` in generic form tells: it has lost its terminator since LLVM 19."""
+    return '"gpu.module"' in text and '"gpu.module_end"' not in text
+
+
+def renumber_atomic(op: Operation, *, from_llvm_22: bool) -> None:
+    """The generic form numbers an atomic's kind, and LLVM 22 sorted the kinds by name.
+
+    A number that does not suit the operand's type in one release must be of the other.
+    """
+    kind = op.properties.get("kind")
+    if (
+        not op.results
+        or not isinstance(kind, IntegerAttr)
+        or not 0 <= kind.value.data < len(memref.ATOMIC_KINDS)
+    ):
+        return
+    names = [memref.ATOMIC_KINDS[kind.value.data], sorted(memref.ATOMIC_KINDS)[kind.value.data]]
+    is_float = isinstance(op.results[0].type, AnyFloat)
+    for name in names[::-1] if from_llvm_22 else names:
+        if name == "assign" or name.endswith("f") == is_float:
+            op.properties["kind"] = IntegerAttr(memref.ATOMIC_KINDS.index(name), i64)
+            return
+
+
 def _sort_properties(op: IRDLOperation) -> None:
     """Which attributes count as properties has changed from release to release."""
     definition = op.get_irdl_definition()
+    for key in keywords.PROMISES:
+        op.properties.pop(key, None)
     if op.attributes or not op.properties.keys() <= definition.properties.keys():
         every = {_RENAMED_ATTRIBUTES.get(k, k): v for k, v in (op.attributes | op.properties).items()}
         op.properties = {key: value for key, value in every.items() if key in definition.properties}
@@ -68,11 +115,13 @@ def _sort_properties(op: IRDLOperation) -> None:
             if (
                 key in op.attributes
                 and op.name.startswith("nvvm.")
-                and show(op.attributes.pop(key)) not in default
+                and show(op.attributes.pop(key)).replace(" ", "") not in default
             ):
                 raise UnsupportedError(f"'{op.name}' with this '{key}' is not supported")
-        if op.attributes.get("unsignedCmp") or op.attributes.get("roundingmode"):
-            raise UnsupportedError(f"'{op.name}' is supported only with its default comparison and rounding")
+        for key in ("unsignedCmp", "roundingmode", "cluster_size"):
+            if op.attributes.pop(key, None):
+                raise UnsupportedError(f"'{op.name}' with this '{key}' is not supported")
+        op.attributes.pop("cluster_stride", None)
 
 
 def _upgrades(*names: str) -> Callable[[_Upgrade], _Upgrade]:
@@ -161,7 +210,8 @@ def _shared_twin(op: Operation) -> Sequence[Operation]:
 
 @_upgrades("nvvm.cp.async.bulk.tensor.global.shared.cta")
 def _store_without_hint(op: Operation) -> Sequence[Operation]:
-    if len(sizes := _segments(op)) == 5 and not sizes[3]:
+    if len(sizes := _segments(op)) == 5:
+        op.operands = [*op.operands[: sum(sizes[:3])], *op.operands[sum(sizes[:4]) :]]
         _set_segments(op, sizes[:3] + sizes[4:])
     return [op]
 
@@ -173,7 +223,42 @@ def _load_to_shared(op: Operation) -> Sequence[Operation]:
         cast = op.operands[0].op
         if cast.name == "llvm.addrspacecast" and cast.operand_types == (SHARED_POINTER,):
             op.operands[0] = cast.operands[0]
+    if op.operand_types[:1] != (llvm.LLVMPointerType(IntAttr(int(Space.CLUSTER))),):
+        return [op]
+    # The instruction takes an address of either space as it is, whereas a cast would go by the generic one.
+    address = llvm.PtrToIntOp(op.operands[0], i32)
+    pointer = llvm.IntToPtrOp.create(operands=address.results, result_types=[SHARED_POINTER])
+    op.operands[0] = pointer.results[0]
+    return [address, pointer, op]
+
+
+@_upgrades("nvvm.elect.sync")
+def _elect_in_mask(op: Operation) -> Sequence[Operation]:
+    if op.operand_types != (i32,):
+        return [op]
+    replacement = later_ops.as_assembly(op, "elect.sync _|$0, $1;")
+    op.operands = ()
+    return replacement
+
+
+@_upgrades("scf.index_switch")
+def _with_implied_yields(op: Operation) -> Sequence[Operation]:
+    for region in op.regions:
+        scf.terminate(region, scf.YieldOp)
     return [op]
+
+
+@_upgrades("linalg.matmul")
+def _named_transpose(op: Operation) -> Sequence[Operation]:
+    """Since LLVM 20, maps say what the ops `matmul_transpose_a` and `_b` said."""
+    if (maps := op.attributes.pop("indexing_maps", None)) is None:
+        return [op]
+    op_type = linalg.matmul_with(maps)
+    regions = [op.detach_region(region) for region in op.regions]
+    replacement = _replaced(op, op_type)
+    for region in regions:
+        replacement.add_region(region)
+    return [replacement]
 
 
 @_upgrades("llvm.mlir.global")

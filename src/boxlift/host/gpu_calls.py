@@ -17,7 +17,7 @@ from boxlift.hopper.arrays import ArrayView
 from boxlift.hopper.limits import TENSOR_MAP_BYTES
 from boxlift.hopper.tiled_map import TiledMap
 from boxlift.host import tensor_maps
-from boxlift.host.heap import Heap
+from boxlift.host.heap import ALIGNMENT_BYTES, Heap
 from boxlift.host.library import Callback, callback
 from boxlift.host.native import Descriptor, integers, text_at
 from boxlift.host.platforms import Platform
@@ -34,7 +34,8 @@ _IDLE = (
 
 
 class GpuCalls:
-    def __init__(self, platform: Platform, host_heap: Heap) -> None:
+    def __init__(self, platform: Platform, host_heap: Heap, *, check: bool) -> None:
+        self._check = check
         self._platform = platform
         self._host_heap = host_heap
         self._allocations: dict[int, range] = {}
@@ -190,7 +191,10 @@ class GpuCalls:
         start = self._platform.driver.load(
             ptx, name, Geometry((gx, gy, gz), (bx, by, bz), shape, shared), slots
         )
-        start([_as_bytes(span) for span in (*self._allocations.values(), *self._registered.values())])
+        # A GPU does not notice an access between the end of an allocation and the next boundary.
+        unit = 1 if self._check else ALIGNMENT_BYTES
+        allocated = (range(span.start, span.stop + -span.stop % unit) for span in self._allocations.values())
+        start([_as_bytes(span) for span in (*allocated, *self._registered.values())])
         self._platform.finish_launch()
 
 

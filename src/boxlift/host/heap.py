@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from boxlift.errors import InputError
 from boxlift.host.library import Callback, callback
 
-_ALIGNMENT_BYTES = 256
+ALIGNMENT_BYTES = 256
 """What `cuMemAlloc` promises."""
 
 
@@ -23,12 +23,12 @@ class Heap:
         ]
 
     def allocate(self, size: int, alignment: int = 1) -> int:
-        """Zeroed, so that a run is repeatable."""
-        alignment = max(alignment, _ALIGNMENT_BYTES)
+        """Zeroed, so that a run is repeatable. The bytes up to the next boundary belong to no one else."""
+        alignment = max(alignment, ALIGNMENT_BYTES)
         if size < 0:
             raise InputError(f"cannot allocate {size} bytes")
         try:
-            memory = np.zeros(size + alignment, np.uint8)
+            memory = np.zeros(size + ALIGNMENT_BYTES + alignment, np.uint8)
         except (MemoryError, ValueError):
             raise InputError(f"cannot allocate {size} bytes: there is not enough memory") from None
         padding = -memory.ctypes.data % alignment

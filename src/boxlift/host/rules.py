@@ -257,7 +257,7 @@ def _print(function: Function, op: vector.PrintOp) -> None:
         _call(function, f"print{punctuation.title()}")
 
 
-@rule(linalg.FillOp, linalg.CopyOp, linalg.MatmulOp)
+@rule(linalg.FillOp, linalg.CopyOp, *linalg.MATMULS)
 def _structured(function: Function, op: linalg.StructuredOp) -> None:
     operands = [
         function.buffer(each) if isinstance(each.type, MemRefType) else function.value(each)

@@ -26,7 +26,7 @@ def run_module(module: ModuleOp, platform: Platform, *, entry: str = "main", che
     """
     lower_to_binaries(module)
     heap = Heap()
-    gpu = GpuCalls(platform, heap)
+    gpu = GpuCalls(platform, heap, check=check)
     library = Library([*heap.functions(), *gpu.functions(), *print_functions()])
     unit = HostUnit(library, check_bounds=check)
     unit.add_entry(_entry(module, entry))

@@ -1,7 +1,9 @@
 """Aligns every shared buffer that a copy or a wgmma touches, which MLIR leaves to luck."""
 
+import re
 from collections.abc import Iterator, Sequence
 
+from xdsl.dialects import llvm
 from xdsl.dialects.builtin import IntegerAttr, SymbolRefAttr, i64
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
@@ -16,6 +18,7 @@ _NVVM_TILES = {
     "nvvm.cp.async.bulk.tensor.global.shared.cta": (1,),
     "nvvm.wgmma.mma_async": (1, 2),
 }
+_ASSEMBLY_WITH_TILES = re.compile(r"async\.bulk\.tensor|wgmma\.mma_async")
 
 
 def align_shared_buffers(module: gpu.ModuleOp) -> None:
@@ -23,7 +26,7 @@ def align_shared_buffers(module: gpu.ModuleOp) -> None:
     symbols = symbols_of(module)
     seen: set[tuple[SSAValue, int]] = set()
     ops = all_ops(module)
-    pending = [need for op in ops if op.name.startswith("nv") for need in _needs(op)]
+    pending = [need for op in ops if op.name.startswith(("nv", "llvm.inline")) for need in _needs(op)]
     carried: set[tuple[Attribute, int]] = set()
     while pending:
         value, alignment = need = pending.pop()
@@ -49,6 +52,8 @@ def _needs(op: Operation) -> Iterator[tuple[SSAValue, int]]:
         yield op.tile, SWIZZLE_PERIOD_BYTES if op.descriptor.type.swizzle.data else TMA_SHARED_ALIGNMENT_BYTES
     elif isinstance(op, nvgpu.WarpgroupGenerateDescriptorOp):
         yield op.tile, SWIZZLE_PERIOD_BYTES
+    elif isinstance(op, llvm.InlineAsmOp) and _ASSEMBLY_WITH_TILES.search(op.asm_string.data):
+        yield from ((operand, SWIZZLE_PERIOD_BYTES) for operand in op.operands)
     for position in _NVVM_TILES.get(op.name, ()):
         yield op.operands[position], SWIZZLE_PERIOD_BYTES
 

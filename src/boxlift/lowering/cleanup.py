@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IndexType, IntegerAttr, IntegerType
+from xdsl.dialects.builtin import IndexType, IntegerAttr, IntegerType, UnknownLoc, UnrealizedConversionCastOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import IsolatedFromAbove
@@ -73,6 +73,21 @@ def canonicalize(root: Operation) -> None:
     for op in list(root.walk(reverse=True, region_first=True)):
         if op is not root and is_trivially_dead(op):
             Rewriter.erase_op(op)
+
+
+def reconcile_casts(root: Operation) -> None:
+    casts = [op for op in root.walk() if isinstance(op, UnrealizedConversionCastOp)]
+    for op in casts:
+        if (results := _folded(op)) is not None:
+            Rewriter.replace_op(op, [], results)
+    for op in reversed(casts):
+        if op.parent is not None and is_trivially_dead(op):
+            Rewriter.erase_op(op)
+
+
+def strip_locations(root: Operation) -> None:
+    for op in root.walk():
+        op.location = UnknownLoc()
 
 
 def _folded(op: Operation) -> Sequence[SSAValue] | None:

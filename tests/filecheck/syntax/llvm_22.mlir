@@ -39,6 +39,10 @@ func.func @added(%b: !llvm.ptr<3>, %g: !llvm.ptr<1>, %map: !llvm.ptr, %n: i32, %
   nvvm.mbarrier.arrive %remote, %n {scope = #nvvm.mem_scope<cluster>} : !llvm.ptr<7>
   // CHECK-NEXT: "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], $1;"
   nvvm.mbarrier.expect_tx %b, %n : !llvm.ptr<3>, i32
+  // CHECK-NEXT: "mbarrier.complete_tx.relaxed.cta.shared::cta.b64 [$0], $1;"
+  nvvm.mbarrier.complete_tx %b, %n : !llvm.ptr<3>, i32
+  // CHECK-NEXT: "mbarrier.arrive_drop.release.cta.shared::cta.b64 $0, [$1];"
+  %token = nvvm.mbarrier.arrive_drop %b : !llvm.ptr<3> -> i64
   // CHECK-NEXT: "mbarrier.try_wait.parity.acquire.cta.shared::cta.b64 $0, [$1], $2;"
   %over = nvvm.mbarrier.try_wait %b, %n : !llvm.ptr<3>, i32 -> i1
   // CHECK-NEXT: "vote.sync.any.pred $0, $2, $1;"

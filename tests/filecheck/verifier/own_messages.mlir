@@ -173,3 +173,59 @@ func.func @f(%n: index) {
   gpu.launch_func @no::@kernel blocks in (%n, %n, %n) threads in (%n, %n, %n)
   return
 }
+
+// -----
+
+func.func private @twice()
+// expected-error @+1 {{redefinition of symbol named 'twice'}}
+func.func private @twice()
+
+// -----
+
+func.func @f(%x: f32) {
+  // expected-error @+1 {{`minsi` reduction operation is not compatible with type 'f32'}}
+  %0 = gpu.all_reduce minsi %x {} : (f32) -> f32
+  return
+}
+
+// -----
+
+func.func @f(%x: f32) {
+  // expected-error @+1 {{with this 'cluster_size' is not supported}}
+  %0 = "gpu.subgroup_reduce"(%x) <{cluster_size = 4 : i32, op = #gpu<all_reduce_op add>}> : (f32) -> f32
+  return
+}
+
+// -----
+
+func.func @f(%x: f32) {
+  // expected-error @+1 {{'arith.truncf' with `upward` is not supported}}
+  %0 = arith.truncf %x upward : f32 to f16
+  return
+}
+
+// -----
+
+func.func @f(%s: !llvm.ptr<3>) {
+  // expected-error @+1 {{with this 'shape' is not supported}}
+  %0 = nvvm.ldmatrix %s {num = 1 : i32, layout = #nvvm.mma_layout<row>, shape = #nvvm.ld_st_matrix_shape<m = 8, n = 16>} : (!llvm.ptr<3>) -> i32
+  return
+}
+
+// -----
+
+func.func @f(%i: index) {
+  // expected-error @+1 {{'affine.apply' op needs 2 operands for its map, but has 1}}
+  %0 = affine.apply affine_map<(i, j) -> (i + j)>(%i)
+  return
+}
+
+// -----
+
+// An op is not taken for verified because one of the same name was.
+func.func @f(%x: i32, %y: i64) {
+  %0 = arith.extsi %x : i32 to i64
+  // expected-error @+1 {{cast incompatible}}
+  %1 = arith.extsi %y : i64 to i64
+  return
+}

@@ -5,8 +5,10 @@ from typing import ClassVar, Self
 
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    AnyFloat,
     IndexType,
     IntegerAttr,
+    IntegerType,
     MemRefType,
     StringAttr,
     UnitAttr,
@@ -33,7 +35,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
 
-from boxlift.dialects.definitions import BareChoice, Value, named, require
+from boxlift.dialects.definitions import BareChoice, Value, element_of, named, require
 from boxlift.dialects.printer import show
 from boxlift.dialects.spaces import WORKGROUP, is_shared
 
@@ -56,6 +58,17 @@ class ReductionAttr(BareChoice):
     CHOICES: ClassVar = (
         *("add", "mul", "minui", "minsi", "minnumf", "maxui", "maxsi", "maxnumf", "and", "or", "xor"),
         *("minimumf", "maximumf"),
+    )
+
+
+def _verify_reduction(kind: ReductionAttr, value_type: Attribute) -> None:
+    scalar = element_of(value_type)
+    suits_floats = kind.data in ("add", "mul") or kind.data.endswith("f")
+    require(
+        suits_floats
+        if isinstance(scalar, AnyFloat)
+        else isinstance(scalar, IntegerType) and kind.data[-1] != "f",
+        lambda: f"`{kind.data}` reduction operation is not compatible with type '{show(value_type)}'",
     )
 
 
@@ -207,6 +220,9 @@ class SubgroupReduceOp(IRDLOperation):
 
     assembly_format = "$op $value (`uniform` $uniform^)? attr-dict `:` functional-type($value, $result)"
 
+    def verify_(self) -> None:
+        _verify_reduction(self.kind, self.value.type)
+
 
 @irdl_op_definition
 class AllReduceOp(IRDLOperation):
@@ -223,7 +239,9 @@ class AllReduceOp(IRDLOperation):
 
     def verify_(self) -> None:
         require((self.kind is None) == bool(self.body.blocks), "needs either an op attribute or a body")
-        if self.kind is None:
+        if self.kind is not None:
+            _verify_reduction(self.kind, self.value.type)
+        else:
             block = self.body.block
             require(block.arg_types == (self.value.type,) * 2, "needs a body of two such values")
             yielded = block.last_op.operand_types if block.last_op else ()

@@ -62,6 +62,9 @@ class ModuleOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         properties: dict[str, Attribute] = {"sym_name": parser.parse_symbol_name()}
+        if parser.parse_optional_punctuation("<"):  # Which of its objects to embed. There will be only one.
+            parser.parse_attribute()
+            parser.parse_punctuation(">")
         targets = parser.parse_optional_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_attribute)
         if targets:
             properties["targets"] = ArrayAttr(targets)

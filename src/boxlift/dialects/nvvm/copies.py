@@ -16,6 +16,7 @@ from xdsl.irdl import (
 )
 from xdsl.irdl.declarative_assembly_format import (
     CustomDirective,
+    OptionalOperandVariable,
     ParsingState,
     PrintingState,
     TypeDirective,
@@ -29,7 +30,7 @@ from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
 from boxlift.hopper.limits import MAX_TMA_RANK
 
 
-def _verify_coordinates(coordinates: Sequence[SSAValue]) -> None:
+def verify_coordinates(coordinates: Sequence[SSAValue]) -> None:
     require(
         1 <= len(coordinates) <= MAX_TMA_RANK,
         f"expects coordinates between 1 to {MAX_TMA_RANK} dimension. "
@@ -59,7 +60,7 @@ class TensorLoadOp(IRDLOperation):
     )
 
     def verify_(self) -> None:
-        _verify_coordinates(self.coordinates)
+        verify_coordinates(self.coordinates)
         if self.im2col_offsets:
             rank = len(self.coordinates)
             require(rank >= 3, "to use im2col mode, the tensor has to be at least 3-dimensional")
@@ -67,6 +68,30 @@ class TensorLoadOp(IRDLOperation):
                 len(self.im2col_offsets) == rank - 2,
                 "im2col offsets must be 2 less than number of coordinates",
             )
+
+
+@irdl_custom_directive
+class StoreOptions(CustomDirective):
+    """LLVM 22 added a cache hint, which is dropped, and lost the comma before the predicate."""
+
+    predicate: OptionalOperandVariable
+
+    def parse(self, parser: Parser, state: ParsingState) -> None:
+        if parser.parse_optional_keyword("l2_cache_hint"):
+            parser.parse_punctuation("=")
+            parser.parse_operand(i64)
+        parser.parse_optional_punctuation(",")
+        predicate = None
+        if parser.parse_optional_keyword("predicate"):
+            parser.parse_punctuation("=")
+            predicate = parser.parse_unresolved_operand()
+        self.predicate.set(state, predicate)
+
+    def print(self, printer: Printer, state: PrintingState, op: IRDLOperation) -> None:
+        if (predicate := self.predicate.get(op)) is not None:
+            printer.print_string(", predicate = ")
+            printer.print_operand(predicate)
+        state.should_emit_space = True
 
 
 @irdl_custom_directive
@@ -98,14 +123,14 @@ class TensorStoreOp(IRDLOperation):
     predicate = opt_operand_def(i1)
     irdl_options = (SEGMENTS,)
 
-    custom_directives = (StoreTypes,)
+    custom_directives = (StoreOptions, StoreTypes)
     assembly_format = (
-        f"$descriptor `,` $tile `,` `box` `[` $coordinates `]` {PREDICATE} "
+        "$descriptor `,` $tile `,` `box` `[` $coordinates `]` `` custom<StoreOptions>($predicate) "
         "attr-dict `:` custom<StoreTypes>(type($descriptor), type($tile))"
     )
 
     def verify_(self) -> None:
-        _verify_coordinates(self.coordinates)
+        verify_coordinates(self.coordinates)
 
 
 @irdl_op_definition

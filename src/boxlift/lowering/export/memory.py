@@ -37,6 +37,7 @@ _ATOMICS = {
     "assign": "xchg",
     "ori": "or",
     "andi": "and",
+    "xori": "xor",
     "maxs": "max",
     "maxu": "umax",
     "mins": "min",

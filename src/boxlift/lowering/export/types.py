@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute
 
-from boxlift.dialects import gpu
+from boxlift.dialects import gpu, vector
 from boxlift.dialects.elements import element_for
 from boxlift.dialects.printer import show
 from boxlift.dialects.spaces import Space, space_number
@@ -25,7 +25,6 @@ from boxlift.errors import UnsupportedError
 from boxlift.lowering.export.builder import Value, listed, splat
 from boxlift.lowering.nvgpu_to_nvvm.types import lowered_type
 
-MAX_VECTOR_LANES = 4096
 UNRANKED = "{i64, ptr}"
 FLOATS = ("half", "bfloat", "float", "double")
 
@@ -55,8 +54,8 @@ def _composite_type(value_type: Attribute) -> str:
         case IntegerType() if 0 < value_type.width.data <= 128:
             return f"i{value_type.width.data}"
         case VectorType() if not value_type.get_num_scalable_dims():
-            if not 0 < (count := value_type.element_count()) <= MAX_VECTOR_LANES:
-                raise UnsupportedError(f"a vector may have 1 to {MAX_VECTOR_LANES} elements, not {count}")
+            if not 0 < (count := value_type.element_count()) <= vector.MAX_LANES:
+                raise UnsupportedError(f"a vector may have 1 to {vector.MAX_LANES} elements, not {count}")
             if element_for(value_type.element_type) or isinstance(value_type.element_type, IntegerType):
                 return f"<{count} x {llvm_type(value_type.element_type)}>"
         case MemRefType():
