@@ -53,6 +53,19 @@ def test_sees_alignment_and_overlap():
     assert_same_log(found, recorded(update, x, x))
 
 
+def test_views_of_meta_tensors():
+    def step(a, b):
+        (a * b).sum().backward()
+
+    def arguments(device):
+        a, b, gradients = (torch.zeros(33, 32, device=device) for _ in range(3))
+        a = a[1:].t().requires_grad_()
+        a.grad = gradients[1:].t()
+        return a, b.view(-1)[1:1025].view(32, 32)
+
+    assert_same_log(boxlift.explain(step, *arguments("meta")), recorded(step, *arguments("cpu")))
+
+
 @dataclass(slots=True)
 class Cache:
     last: torch.Tensor | None = None

@@ -103,6 +103,11 @@ class StandIns:
         stand_in = self._converter(tensor, callback=fake)
         if stand_in is NotImplemented:
             return tensor
+        if tensor._is_view():
+            # The converter gives a view the device of its original.
+            stand_in.fake_device = self.of(tensor.device)
+        if tensor.is_leaf and tensor.grad is not None:
+            stand_in.grad = self.of(tensor.grad)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor):
             self._start(stand_in.untyped_storage(), tensor.untyped_storage().data_ptr() % MAX_ACCESS_BYTES)
         return stand_in
