@@ -101,8 +101,8 @@ def heads_first(x: Tensor) -> Tensor:
 
 @workload("pointwise", lambda s: (bf16(s, 64 * s, 3, 6, 128)[:, :, 0], *bf16(2, 64 * s, 1, 128)))
 def rotary_embedding(query: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    turned = torch.cat([-query[..., 64:], query[..., :64]], -1)
-    return query * cos + turned * sin
+    real, imaginary = query.split(64, -1)
+    return query * cos + torch.cat([-imaginary, real], -1) * sin
 
 
 @workload("pointwise", lambda s: (bf16(16 * s * s, 2, 2816),))
@@ -125,9 +125,9 @@ def odd_vocabulary(logits: Tensor, penalty: Tensor) -> Tensor:
     return (logits - penalty) * 1.25
 
 
-@workload("pointwise", lambda s: (f32(128 * s, 256 * s + 4),))
-def neighbour_difference(x: Tensor) -> Tensor:
-    return x[:, 3:-1] - x[:, 4:]
+@workload("pointwise", lambda s: (f32(128 * s, 256 * s + 4)[:, 3:-1], f32(128 * s, 256 * s)))
+def unaligned_difference(x: Tensor, y: Tensor) -> Tensor:
+    return x - y
 
 
 @workload("pointwise", lambda s: (f32(256 * s, 128 * s).T, f32(128 * s, 256 * s) > 0))

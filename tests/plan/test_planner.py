@@ -54,7 +54,7 @@ def test_plan_holds_no_sizes():
         shape = rows, columns
         return plan_copy(view(shape, (1, rows)), view(shape, (columns, 1)))[0].section
 
-    assert section(512, 1040) == section(4000, 320)
+    assert section(2048, 4112) == section(40000, 1280)
 
 
 def test_swizzled_layout_is_tmas():

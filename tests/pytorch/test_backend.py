@@ -138,5 +138,5 @@ def test_kernels_come_from_disk_until_an_option_or_the_compiler_changes(tmp_path
         return len(built)
 
     assert [compilations(), compilations(), compilations(use_tensor_descriptor=False)] == [1, 0, 1]
-    monkeypatch.setattr(programs, "_compiler_identity", lambda: "another version")
+    monkeypatch.setattr(programs, "compiler_identity", lambda: "another version")
     assert compilations() == 1

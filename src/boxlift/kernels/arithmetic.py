@@ -2,12 +2,21 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.dialects.arith import FastMathFlagsAttr
+from xdsl.dialects.utils import FastMathFlag
 
 from boxlift import language as bl
+from boxlift.dialects import op_class
 from boxlift.kernels.fragments import Position
 from boxlift.kernels.rows import Rows
+from boxlift.language.builder import emit
 from boxlift.language.values import quotient, remainder
-from boxlift.plan.formula import REDUCTIONS, Formula, Op, Step
+from boxlift.plan.formula import REDUCTIONS, Op, Step
+from boxlift.plan.sections import Section
+from boxlift.plan.shortcuts import APPROXIMATE
 
 _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
     Op.SELECT: bl.select,
@@ -32,26 +41,30 @@ _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
 
 
 def evaluate(
-    formula: Formula,
+    section: Section,
     wanted: Sequence[int],
-    operands: Mapping[int, bl.Value],
+    operands: Mapping[int, Callable[[], bl.Value]],
     rows: Rows,
     at: Position,
     known: Mapping[int, bl.Value] | None = None,
 ) -> list[bl.Value]:
-    """The values of the steps `wanted`. What is the same along a row is computed once for the row."""
-    values = dict(known or {})
+    """The values of the steps `wanted`. What is the same along a row is computed once for the row.
+
+    An operand is asked for when it is first used, so that it takes no registers before.
+    """
+    formula, values = section.formula, dict(known or {})
     for position in formula.needed_for(wanted, values):
         step = formula.steps[position]
         inputs = [values[source] for source in step.inputs]
         if len({value.lanes for value in inputs}) > 1:
             inputs = [rows.expand(value) for value in inputs]
         if step.op is Op.OPERAND:
-            value = operands[step.literal]
+            value = operands[step.literal]()
         elif step.op is Op.CONSTANT:
             value = bl.constant(step.constant, step.element).broadcast(rows.lanes)
         elif step.op in REDUCTIONS:
-            value = rows.fold_across_threads(step.op, rows.fold_in_thread(step.op, inputs[0], at), at)
+            own = rows.fold_in_thread(step.op, inputs[0], at, masked=section.needs_mask(position))
+            value = rows.fold_across_threads(step.op, own, at)
         else:
             value = apply(step, inputs)
         values[position] = value
@@ -64,4 +77,12 @@ def apply(step: Step, inputs: Sequence[bl.Value]) -> bl.Value:
         return inputs[0].cast(step.element)
     if step.op is Op.BITCAST:
         return inputs[0].bitcast(step.element)
+    if step.op is Op.DIVIDE and step.literal == APPROXIMATE:
+        return _approximate_quotient(*inputs)
     return _OPERATIONS[step.op](*inputs) if step.op in _OPERATIONS else bl.math(step.op, *inputs)
+
+
+def _approximate_quotient(dividend: bl.Value, divisor: bl.Value) -> bl.Value:
+    divide: Any = op_class("arith.divf")
+    flags = FastMathFlagsAttr([FastMathFlag.APPROX_FUNC])
+    return replace(dividend, ssa=emit(divide(dividend.ssa, divisor.ssa, flags)).result)

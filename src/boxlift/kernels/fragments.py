@@ -13,7 +13,7 @@ from boxlift.language.control import either
 from boxlift.language.values import index
 from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout, Tile
-from boxlift.plan.sections import Pointer
+from boxlift.plan.sections import Edge, Pointer
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,15 @@ class Position:
     """Where the running thread is."""
 
     tile: Tile
-    origin: Sequence[bl.Value]
+    origin: Sequence[bl.Value | int]
     """The coordinates of the tile's first element."""
     extents: Sequence[bl.Value]
     thread: bl.Value
     block_threads: int
+    edges: Sequence[Edge]
+
+    def may_overhang(self, axis: int) -> bool:
+        return self.tile.shape[axis] > 1 and not self.edges[axis].exact
 
 
 class Fragment:
@@ -36,46 +40,52 @@ class Fragment:
         self._mask = at.tile.mask(axes)
         within = at.tile.bits(axes[-1])[: bits.log2(width)] if axes else []
         between = [bit for bit in layout.registers if bit & self._mask and bit not in within]
-        self._starts = bits.span(between)
-        self._indices = bits.span(within + between)
+        self._starts = at.tile.span(between)
+        self._indices = at.tile.span(within + between)
 
     def gather(self, chunks: Sequence[bl.Value]) -> bl.Value:
         """One vector in register order: this is where a tile is transposed back, and broadcast."""
         place = {index: place for place, index in enumerate(self._indices)}
-        wanted = bits.span(self._layout.registers)
-        return bl.concatenate(chunks).take([place[index & self._mask] for index in wanted])
+        wanted = self._at.tile.span(self._layout.registers)
+        return joined(chunks).take([place[index & self._mask] for index in wanted])
 
     def scatter(self, vector: bl.Value) -> list[bl.Value]:
         """The inverse of `gather`."""
-        register = {index: register for register, index in enumerate(bits.span(self._layout.registers))}
+        held = self._at.tile.span(self._layout.registers)
+        register = {index: register for register, index in enumerate(held)}
         order = [register[index] for index in self._indices]
         return [vector.take(order[i : i + self._width]) for i in range(0, len(order), self._width)]
 
     def read_shared(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
-        return [buffer.load(offset, self._width) for offset in self._shared_offsets(buffer, shared)]
+        offsets = zip(self._starts, self._shared_offsets(buffer, shared), strict=True)
+        return [
+            self._masked_load(buffer, offset, self._width, self._before_cut(start))
+            for start, offset in offsets
+        ]
 
     def write_shared(self, buffer: bl.Array, shared: SharedLayout, chunks: Sequence[bl.Value]) -> None:
         with bl.when(self._takes_part(writing=True)):
-            for offset, chunk in zip(self._shared_offsets(buffer, shared), chunks, strict=True):
-                buffer.store(offset, chunk)
+            offsets = self._shared_offsets(buffer, shared)
+            for start, offset, chunk in zip(self._starts, offsets, chunks, strict=True):
+                with bl.when(self._before_cut(start)):
+                    buffer.store(offset, chunk)
 
     def read_global(self, source: StridedArray, pointer: Pointer) -> list[bl.Value]:
         """Gives zeros outside the tensor, as TMA does."""
         array = source.array
 
-        def masked(offset: bl.Value, width: int, inside: bl.Value | bool) -> bl.Value:
-            zeros = bl.constant(0, array.element).broadcast(width)
-            return either(inside, lambda: array.load(offset, width), lambda: zeros)
-
         def read(start: int) -> bl.Value:
             offset = self._global_offset(source, start)
             if not pointer.ragged:
-                return masked(offset, self._width, self._inside(start))
+                return self._masked_load(array, offset, self._width, self._inside(start))
             return either(
                 self._inside(start, self._width - 1),
                 lambda: array.load(offset, self._width),
                 lambda: bl.concatenate(
-                    [masked(offset + i, 1, self._inside(start, i)) for i in range(self._width)]
+                    [
+                        self._masked_load(array, offset + i, 1, self._inside(start, i))
+                        for i in range(self._width)
+                    ]
                 ),
             )
 
@@ -94,6 +104,16 @@ class Fragment:
                         with bl.when(self._inside(start, i)):
                             target.array.store(offset + i, chunk.take([i]))
 
+    def _masked_load(
+        self, array: bl.Array, offset: bl.Value, width: int, inside: bl.Value | bool
+    ) -> bl.Value:
+        if not isinstance(inside, bl.Value):
+            return array.load(offset, width)
+        # LLVM 22 moves a conversion into the branch if the other side is a constant, and a thread then waits
+        # for each load before it starts the next. It cannot know that an extent's sign is zero.
+        zeros = (self._at.extents[0] >> 31).cast(array.element).broadcast(width)
+        return either(inside, lambda: array.load(offset, width), lambda: zeros)
+
     def _takes_part(self, *, writing: bool) -> bl.Value | bool:
         """A small tile leaves some threads idle. Of threads that hold the same elements, one writes."""
         idle = (self._at.block_threads - 1) & -self._layout.thread_count
@@ -101,11 +121,21 @@ class Fragment:
             idle |= sum(1 << bit for bit, step in enumerate(self._layout.threads) if not step & self._mask)
         return not idle or (self._at.thread & idle) == 0
 
+    def _before_cut(self, start: int) -> bl.Value | bool:
+        """Threads that only move an operand may span more of a row than the tile keeps."""
+        tile, conditions = self._at.tile, []
+        for axis, bound in tile.cut:
+            reach = functools.reduce(operator.or_, self._layout.threads, start)
+            if axis in self._axes and tile.coordinate(reach, axis) >= bound:
+                varying, fixed = coordinate(self._at, self._layout, start, axis)
+                conditions.append(varying < bound - fixed)
+        return _all(conditions)
+
     def _inside(self, start: int, further: int = 0, *, writing: bool = False) -> bl.Value | bool:
         """Whether this thread moves the element that is `further` along the row from a chunk's start."""
-        conditions = [self._takes_part(writing=writing)]
+        conditions = [self._takes_part(writing=writing), self._before_cut(start)]
         for axis in self._axes:
-            if self._at.tile.shape[axis] > 1:
+            if self._at.may_overhang(axis):
                 varying, fixed = coordinate(self._at, self._layout, start, axis)
                 fixed += further * (axis == self._axes[-1])
                 conditions.append(varying < self._at.extents[axis] - fixed)
@@ -123,10 +153,16 @@ class Fragment:
         return [index(varying.cast(Element.U32)) + fixed for varying, fixed in parts]
 
 
+def joined(vectors: Sequence[bl.Value]) -> bl.Value:
+    """Vectors of one length, end to end. Their count is made up to a power of two, which joins pairwise."""
+    padding = [vectors[-1]] * (bits.round_up(len(vectors)) - len(vectors))
+    return bl.concatenate([*vectors, *padding]).take(range(len(vectors) * (vectors[0].lanes or 1)))
+
+
 def counter_values(at: Position, layout: ThreadLayout, axes: Sequence[int], strides: Strides) -> bl.Value:
     """For each of a thread's registers, the offset of its element."""
-    offsets = (_offset(at, layout, axes, strides, start) for start in bits.span(layout.registers))
-    return bl.concatenate([offset.cast(Element.I64).broadcast(1) for offset in offsets])
+    offsets = (_offset(at, layout, axes, strides, start) for start in at.tile.span(layout.registers))
+    return joined([offset.cast(Element.I64).broadcast(1) for offset in offsets])
 
 
 def coordinate(at: Position, layout: ThreadLayout, start: int, axis: int) -> tuple[bl.Value, int]:
@@ -144,8 +180,8 @@ def _offset(
     for axis, stride in zip(axes, strides.along_axes, strict=True):
         varying, fixed = coordinate(at, layout, start, axis)
         common.append(index(varying.cast(Element.U32)) * stride)
-        own.append(stride * fixed)
-    return functools.reduce(operator.add, [*common, *own], index(0))
+        own.append(fixed and stride * fixed)
+    return index(functools.reduce(operator.add, [*common, *own]))
 
 
 def _all(conditions: Iterable[bl.Value | bool]) -> bl.Value | bool:
@@ -160,8 +196,10 @@ def linear(thread: bl.Value, columns: Sequence[int], constant: int) -> tuple[bl.
         for target in range(column.bit_length()):
             if column >> target & 1:
                 masks_by_shift[target - source] |= 1 << source
-    varying = bl.constant(0, thread.element)
-    for shift, mask in masks_by_shift.items():
-        varying ^= (thread & mask) << shift if shift >= 0 else (thread & mask) >> -shift
+    parts = [
+        (thread & mask) << shift if shift >= 0 else (thread & mask) >> -shift
+        for shift, mask in masks_by_shift.items()
+    ]
+    varying = functools.reduce(operator.xor, parts) if parts else bl.constant(0, thread.element)
     touched = functools.reduce(operator.or_, columns, 0)
     return varying ^ (constant & touched), constant & ~touched

@@ -19,7 +19,7 @@ _TOOLCHAIN = ("llvmlite", "xdsl", "nvidia-nvvm")
 @lru_cache(maxsize=1024)
 def program_for(plan: KernelPlan | MatmulPlan) -> Program:
     # Options reach the code only through the plan, so the plan stands for them in the key.
-    key, disk = f"{_compiler_identity()}\n{plan!r}", DiskCache.from_environment()
+    key, disk = f"{compiler_identity()}\n{plan!r}", DiskCache.from_environment()
     if (compiled := disk.load(key)) is None:
         compiled = build(plan).compile()
         disk.store(key, *compiled)
@@ -32,7 +32,7 @@ def build(plan: KernelPlan | MatmulPlan) -> Module:
 
 
 @cache
-def _compiler_identity() -> str:
+def compiler_identity() -> str:
     """boxlift's source, where it lies (the PTX names its files), and the packages with LLVM and libdevice."""
     digest = hashlib.sha256(bytes(_PACKAGE))
     for source in sorted(_PACKAGE.rglob("*.py")):

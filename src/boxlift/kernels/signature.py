@@ -57,7 +57,7 @@ def declare(module: Module, section: Section) -> tuple[SectionParameters, bl.Val
     counts = [bl.ceil_div(extent, size) for extent, size in zip(extents, section.tile.shape, strict=True)]
     blocks = _product(counts[axis] for axis in section.block_axes)
     steps = _product(counts[axis] for axis in section.reduced if looping)
-    divided = (*section.block_axes[1:], *(section.reduced[1:] if looping else ()))
+    divided = (*section.tiled(section.block_axes)[1:], *section.tiled(section.reduced if looping else ())[1:])
     parameters = SectionParameters(
         extents=tuple(module.parameter(extent.cast(Element.I32)) for extent in extents),
         tile_counts={axis: count_parameter(counts[axis]) for axis in divided},
@@ -104,9 +104,9 @@ def _declare_operand(module: Module, operand: Transfer | Counter | Element) -> P
     element = stored_as(operand.element)
     if operand.pointer is None:
         assert operand.shared is not None
-        return module.parameter(
-            module.map_argument(element, operand.shared.box, swizzle=operand.shared.swizzle)
-        )
+        shared = operand.shared
+        box = (shared.places, *shared.box) if shared.stacked else shared.box
+        return module.parameter(module.map_argument(element, box, swizzle=shared.swizzle))
     array = module.parameter(module.array_argument(element))
     strides: list[bl.Value | int] = [number() for _ in _passed_strides(operand, operand.axes)]
     return StridedArray(array, Strides(tuple([*strides, 1][: len(operand.axes)])))
@@ -117,6 +117,9 @@ def _supply_tensor(transfer: Transfer, access: Access, slot: int) -> Iterator[Op
     offset_bytes = int(access.view.offset) * element.bytes
     shape, strides = tuple(map(int, access.shape)), tuple(map(int, access.strides))
     if transfer.route is Route.TMA:
+        if transfer.shared and transfer.shared.stacked:
+            width = transfer.shared.box[-1]
+            shape, strides = (shape[-1] // width, *shape[:-1], width), (width, *strides)
         yield Operand(slot, offset_bytes, Layout(element, shape, strides))
         return
     reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

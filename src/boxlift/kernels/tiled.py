@@ -1,9 +1,9 @@
 """The pointwise and reduction kernels: a block brings tiles in, computes on them, and sends results out."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, reduce
 from itertools import accumulate
 
 from boxlift import language as bl
@@ -13,12 +13,15 @@ from boxlift.kernels.arithmetic import evaluate
 from boxlift.kernels.fragments import Position, counter_values
 from boxlift.kernels.rows import Rows
 from boxlift.kernels.signature import Parameter, SectionParameters, StridedArray, Strides, declare
+from boxlift.kernels.transfers import Reader
 from boxlift.language import tma
 from boxlift.language.module import Module
+from boxlift.language.tiles import allocate
 from boxlift.language.types import stored_as
 from boxlift.language.values import index
 from boxlift.plan.launches import KernelPlan
-from boxlift.plan.sections import Counter, Mode, Section, Transfer
+from boxlift.plan.layouts import ThreadLayout
+from boxlift.plan.sections import Counter, Mode, Route, Section, Transfer
 
 
 def build(plan: KernelPlan) -> Module:
@@ -50,28 +53,32 @@ class _Block:
         threads: int,
     ) -> None:
         self._section, self._parameters = section, parameters
-        origin = [bl.constant(0, Element.I32)] * len(section.tile.shape)
-        thread = bl.thread_index()
-        self._at = Position(section.tile, origin, parameters.extents, thread, threads)
+        origin, thread = [0] * len(section.tile.shape), bl.thread_index()
+        self._at = Position(section.tile, origin, parameters.extents, thread, threads, section.edges)
         if section.mode is Mode.SPLIT:
-            self._split = number // parameters.blocks_per_split
-            number %= parameters.blocks_per_split
+            self._split = number
+            if section.tiled(section.block_axes):
+                self._split = number // parameters.blocks_per_split
+                number %= parameters.blocks_per_split
         self._at = self._moved(number, section.block_axes)
         self._rows = Rows(section.tile, section.layout, section.reduced)
 
     def run(self) -> None:
-        section, formula = self._section, self._section.formula
-        stores = list(map(self._operand, section.stores, self._store_targets()))
-        positions = range(len(section.operands))
-        known: dict[int, bl.Value] = {}
-        if section.mode is Mode.ONE_TILE:
-            operands = self._fetch(positions, self._at, transfers.Inbox(prefetching=stores))
-        else:
-            per_row = [i for i in positions if section.per_row(section.operands[i])]
-            operands = self._fetch(per_row, self._at, transfers.Inbox(prefetching=stores))
-            known = self._reduce_in_steps([i for i in positions if i not in per_row], operands)
-        results = evaluate(formula, formula.results, operands, self._rows, self._at, known)
-        if section.reduced:
+        section, looping = self._section, self._section.mode is not Mode.ONE_TILE
+        streamed = [
+            i for i, operand in enumerate(section.operands) if looping and not section.per_row(operand)
+        ]
+        others = [i for i in range(len(section.operands)) if i not in streamed]
+        loads = {
+            i: self._operand(transfer, self._parameters.operands[i], _allocate(transfer), self._at)
+            for i, transfer in self._transfers(others).items()
+        }
+        stores = self._stores(list(loads.values()))
+        operands = self._numbers(others, self._at)
+        operands.update(zip(loads, map(cache, transfers.receive(list(loads.values()), stores)), strict=True))
+        known = self._reduce_in_steps(streamed, operands) if looping else {}
+        results = evaluate(section, section.formula.results, operands, self._rows, self._at, known)
+        if section.reduced and any(section.per_row(load.transfer) for load in loads.values()):
             # Many threads read a row's own operands, and the one that stores may be overwriting them.
             bl.sync_threads()
         results = [
@@ -80,31 +87,46 @@ class _Block:
         ]
         transfers.send_out(stores, results)
 
-    def _reduce_in_steps(self, streamed: Sequence[int], per_row: dict[int, bl.Value]) -> dict[int, bl.Value]:
+    def _reduce_in_steps(self, streamed: Sequence[int], per_row: dict[int, Reader]) -> dict[int, bl.Value]:
         """Each thread folds its share of every tile, and the threads combine their totals once."""
         section, parameters, rows = self._section, self._parameters, self._rows
-        steps = [section.formula.steps[position] for position in section.formula.reductions]
-        first, stop = bl.constant(0, Element.U32), parameters.steps
+        steps = {position: section.formula.steps[position] for position in section.formula.reductions}
+        first: bl.Value | int = 0
+        count = parameters.steps
         if section.mode is Mode.SPLIT:
-            first = self._split * parameters.steps_per_split
-            stop = bl.minimum(first + parameters.steps_per_split, stop)
-        inbox = transfers.Inbox.for_reuse([section.operands[i] for i in streamed])
-
-        totals = [bl.Variable(rows.identity(step.op, step.element)) for step in steps]
-        for step_number in bl.loop(first, stop):
-            at = self._moved(step_number, section.reduced)
-            operands = per_row | self._fetch(streamed, at, replace(inbox, parity=step_number - first))
-            values = evaluate(section.formula, [step.inputs[0] for step in steps], operands, rows, at)
-            for step, total, value in zip(steps, totals, values, strict=True):
-                total.value = rows.combine(step.op, total.value, rows.fold_in_thread(step.op, value, at))
-        return {
-            position: rows.fold_across_threads(step.op, total.value, self._at)
-            for position, step, total in zip(section.formula.reductions, steps, totals, strict=True)
+            first = bl.minimum(self._split * parameters.steps_per_split, count)
+            count = bl.minimum(count - first, parameters.steps_per_split)
+        loaded = self._transfers(streamed)
+        memories = {
+            i: _allocate(transfer, section.stages if transfer.route is Route.TMA else 1)
+            for i, transfer in loaded.items()
         }
+
+        def loads(step: bl.Value, stage: bl.Value) -> list[transfers.Operand]:
+            at = self._moved(step + first, section.reduced)
+            return [
+                self._operand(transfer, parameters.operands[i], memories[i], at, stage)
+                for i, transfer in loaded.items()
+            ]
+
+        copies = any(transfer.route is Route.TMA for transfer in loaded.values())
+        ring = transfers.Ring(loads, count, section.stages, copies=copies)
+        for read in per_row.values():
+            read()  # Once, and outside the loop.
+        totals = {i: bl.Variable(rows.identity(step.op, step.element)) for i, step in steps.items()}
+        for number in bl.loop(bl.constant(0, Element.U32), count):
+            at = self._moved(number + first, section.reduced)
+            operands = per_row | self._numbers(streamed, at)
+            operands.update(zip(loaded, map(_reader, ring.receive(number)), strict=True))
+            values = evaluate(section, [step.inputs[0] for step in steps.values()], operands, rows, at)
+            for (i, step), value in zip(steps.items(), values, strict=True):
+                own = rows.fold_in_thread(step.op, value, at, masked=section.needs_mask(i))
+                totals[i].value = rows.combine(step.op, totals[i].value, own)
+        return {i: rows.fold_across_threads(step.op, totals[i].value, self._at) for i, step in steps.items()}
 
     def _moved(self, number: bl.Value, axes: Sequence[int]) -> Position:
         """The position of a tile, given its number among those along `axes`. The last counts fastest."""
-        origin = list(self._at.origin)
+        origin, axes = list(self._at.origin), self._section.tiled(axes)
         for axis in reversed(axes):
             place = number
             if axis != axes[0]:
@@ -113,44 +135,80 @@ class _Block:
             origin[axis] = place.cast(Element.I32) * self._section.tile.shape[axis]
         return replace(self._at, origin=origin)
 
-    def _fetch(self, positions: Sequence[int], at: Position, inbox: transfers.Inbox) -> dict[int, bl.Value]:
-        """The values of these operands in the tile at `at`."""
+    def _transfers(self, positions: Sequence[int]) -> dict[int, Transfer]:
+        operands = self._section.operands
+        return {i: operand for i in positions if isinstance(operand := operands[i], Transfer)}
+
+    def _numbers(self, positions: Sequence[int], at: Position) -> dict[int, Reader]:
+        """Those of the operands that are in no memory, for the tile at `at`."""
         values: dict[int, bl.Value] = {}
-        loads: dict[int, transfers.Operand] = {}
         for position in positions:
             operand, parameter = self._section.operands[position], self._parameters.operands[position]
-            layout = self._rows.layout if self._section.per_row(operand) else self._section.layout
-            if isinstance(operand, Transfer):
-                loads[position] = self._operand(operand, parameter, at)
-            elif isinstance(operand, Counter):
+            if isinstance(operand, Counter):
                 assert isinstance(parameter, Strides)
-                values[position] = counter_values(at, layout, operand.axes, parameter)
-            else:
+                values[position] = counter_values(at, self._layout(operand), operand.axes, parameter)
+            elif isinstance(operand, Element):
                 assert isinstance(parameter, bl.Value)
                 values[position] = parameter.cast(operand).broadcast(self._rows.lanes)
-        for (position, load), value in zip(loads.items(), inbox.receive(list(loads.values())), strict=True):
-            values[position] = value.cast(load.transfer.element)
-        return values
+        return {position: _reader(value) for position, value in values.items()}
+
+    def _layout(self, operand: Transfer | Counter) -> ThreadLayout:
+        return self._rows.layout if self._section.per_row(operand) else self._section.layout
 
     def _operand(
-        self, transfer: Transfer, tensor: Parameter, at: Position | None = None
+        self,
+        transfer: Transfer,
+        tensor: Parameter,
+        memory: bl.Tile | None,
+        at: Position,
+        stage: bl.Value | int = 0,
     ) -> transfers.Operand:
         assert isinstance(tensor, tma.Descriptor | StridedArray)
-        memory = None
-        if shared := transfer.shared:
-            boxes = (1 << len(shared.box_steps), *shared.box)
-            memory = bl.shared(boxes, stored_as(transfer.element), swizzle=shared.swizzle)
-        layout = self._rows.layout if self._section.per_row(transfer) else self._section.layout
-        return transfers.Operand(transfer, tensor, memory, at or self._at, layout)
+        return transfers.Operand(transfer, tensor, memory and memory[stage], at, self._layout(transfer))
+
+    def _stores(self, loads: Sequence[transfers.Operand]) -> list[transfers.Operand]:
+        """A result takes the place of a load that lies alike, if each thread then overwrites its own."""
+        section = self._section
+        spare = [
+            load
+            for load in loads
+            if load.memory
+            and section.layout.thread_count == self._at.block_threads
+            and all(step & section.tile.mask(load.transfer.axes) for step in section.layout.threads)
+        ]
+        stores = []
+        for transfer, target in zip(section.stores, self._store_targets(), strict=True):
+            alike = (load for load in spare if _placement(load.transfer) == _placement(transfer))
+            if reused := next(alike, None):
+                spare.remove(reused)
+                stores.append(replace(self._operand(transfer, target, None, self._at), memory=reused.memory))
+            else:
+                stores.append(self._operand(transfer, target, _allocate(transfer), self._at))
+        return stores
 
     def _store_targets(self) -> Sequence[Parameter]:
         if self._section.mode is not Mode.SPLIT:
             return self._parameters.stores
         # Each split has its own copy of the result, one after the other.
         sizes = (index(self._parameters.extents[axis]) for axis in self._section.block_axes)
-        start = functools.reduce(operator.mul, sizes, index(self._split))
+        start = reduce(operator.mul, sizes, index(self._split))
         targets = []
         for target in self._parameters.stores:
             assert isinstance(target, StridedArray)
             targets.append(replace(target, strides=replace(target.strides, start=start)))
         return targets
+
+
+def _allocate(transfer: Transfer, stages: int = 1) -> bl.Tile | None:
+    """Indexed by stage, and then by a box's place."""
+    if (shared := transfer.shared) is None:
+        return None
+    return allocate((shared.places, *shared.box), stored_as(transfer.element), shared.swizzle, stages)
+
+
+def _placement(transfer: Transfer) -> tuple[object, ...]:
+    return transfer.element, transfer.axes, transfer.shared
+
+
+def _reader(value: bl.Value) -> Reader:
+    return lambda: value

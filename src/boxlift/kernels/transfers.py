@@ -1,19 +1,19 @@
 """Brings the operands of a tile into registers, and sends its results out, each by its planned route."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from boxlift import language as bl
 from boxlift.kernels.fragments import Fragment, Position
 from boxlift.kernels.signature import StridedArray
 from boxlift.language import mbarrier, tma
 from boxlift.language.tiles import flat
-from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout
 from boxlift.plan.sections import Pointer, Route, Transfer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operand:
     transfer: Transfer
     tensor: tma.Descriptor | StridedArray
@@ -22,12 +22,12 @@ class Operand:
     at: Position
     layout: ThreadLayout
 
-    @property
+    @cached_property
     def computing(self) -> Fragment:
         """What this thread computes on."""
         return Fragment(self.at, self.layout, self.transfer.axes, self.transfer.width)
 
-    @property
+    @cached_property
     def moving(self) -> Fragment:
         """What this thread moves by pointer."""
         _, pointer = self.in_global
@@ -44,74 +44,108 @@ class Operand:
         assert self.memory is not None and self.transfer.shared is not None
         return flat(self.memory), self.transfer.shared
 
-    def boxes(self) -> Iterator[tuple[tma.Descriptor, tuple[bl.Value | int, ...], bl.Tile]]:
+    def copies(self) -> Iterator[tuple[tma.Descriptor, tuple[bl.Value | int, ...], bl.Tile]]:
         """The map, the coordinates (outermost first) and the shared memory of each copy."""
-        shared = self.transfer.shared
+        shared, axes = self.transfer.shared, self.transfer.axes
         assert isinstance(self.tensor, tma.Descriptor) and self.memory is not None and shared is not None
-        for number, start in enumerate(bits.span(shared.box_steps)):
-            corner = [self.at.origin[a] + self.at.tile.coordinate(start, a) for a in self.transfer.axes]
-            yield self.tensor, tuple(corner) or (0,), self.memory[number]
+        if shared.stacked:
+            *outer, inner = (self.at.origin[axis] for axis in axes)
+            yield self.tensor, (inner // shared.box[-1], *outer, 0), self.memory
+            return
+        for place, start in shared.boxes:
+            corner = [self.at.origin[axis] + self.at.tile.coordinate(start, axis) for axis in axes]
+            yield self.tensor, tuple(corner) or (0,), self.memory[place]
 
 
-@dataclass(frozen=True)
-class Inbox:
-    """Receives one tile, or if made by `for_reuse`, one after another in the same shared memory."""
+Reader = Callable[[], bl.Value]
 
-    prefetching: Sequence[Operand] = ()
-    """Later stores, whose maps can be fetched while the loads are under way."""
-    reused: bool = False
-    barrier: mbarrier.Barrier | None = None
-    parity: bl.Value | int = 0
 
-    @classmethod
-    def for_reuse(cls, operands: Sequence[object]) -> "Inbox":
-        if not any(isinstance(operand, Transfer) and operand.route is Route.TMA for operand in operands):
-            return cls(reused=True)
-        barrier = mbarrier.create()
-        with bl.one_thread():
-            _initialize(barrier)
-        bl.sync_threads()
-        return cls(reused=True, barrier=barrier)
+def receive(loads: Sequence[Operand], later_stores: Sequence[Operand]) -> list[Reader]:
+    """Brings in one tile, starting every load before it waits for any.
 
-    def receive(self, loads: Sequence[Operand]) -> list[bl.Value]:
-        """Starts every load before it waits for any."""
-        copied, staged = _on(Route.TMA, loads), _on(Route.STAGED, loads)
-        barrier = self._start_copies(copied) if copied else None
-        fetched = [
-            [] if operand.transfer.route is Route.TMA else operand.moving.read_global(*operand.in_global)
-            for operand in loads
-        ]
-        for operand, chunks in zip(loads, fetched, strict=True):
-            if operand.transfer.route is Route.STAGED:
-                operand.moving.write_shared(*operand.in_shared, chunks)
-        if staged or (copied and not self.reused):
-            # This also keeps every thread off a new mbarrier until it is initialized.
+    The maps of `later_stores` are fetched while the loads are under way.
+    """
+    copied = _on(Route.TMA, loads)
+    if not copied:
+        return _arrive(loads, sync=False)
+    barrier = mbarrier.create()
+    with bl.one_thread():
+        _initialize(barrier)
+        _start_copies(copied, barrier)
+        for operand in later_stores:
+            if isinstance(operand.tensor, tma.Descriptor):
+                tma.prefetch(operand.tensor)
+    # The sync keeps every thread off the new mbarrier until it is initialized.
+    readers = _arrive(loads, sync=True)
+    barrier.wait(parity=0)
+    return readers
+
+
+class Ring:
+    """Brings in the tiles of a loop's steps, with the copies of the next `stages` always under way.
+
+    `loads(step, stage)` gives the operands of one step, in the shared memory of one stage.
+    """
+
+    def __init__(
+        self,
+        loads: Callable[[bl.Value, bl.Value], Sequence[Operand]],
+        count: bl.Value,
+        stages: int,
+        *,
+        copies: bool,
+    ) -> None:
+        self._loads, self._count, self._stages = loads, count, stages
+        self._barriers = mbarrier.create(stages) if copies else None
+        if self._barriers:
+            with bl.one_thread():
+                _initialize(self._barriers)
+                for step in bl.loop(bl.constant(0, count.element), bl.minimum(count, stages)):
+                    _start_copies(_on(Route.TMA, loads(step, step)), self._barriers[step])
             bl.sync_threads()
-        if barrier is not None:
-            barrier.wait(parity=self.parity)
-        values = [
-            operand.moving.gather(chunks)
-            if operand.transfer.route is Route.DIRECT
-            else operand.computing.gather(operand.computing.read_shared(*operand.in_shared))
-            for operand, chunks in zip(loads, fetched, strict=True)
-        ]
-        if self.reused:
-            _release(copied, staged)
+
+    def receive(self, step: bl.Value) -> list[bl.Value]:
+        """Reads a step's operands into registers, and at once refills their stage."""
+        stage, ahead = step % self._stages, step + self._stages
+        loads = self._loads(step, stage)
+        readers = _arrive(loads, sync=False)
+        if self._barriers:
+            self._barriers[stage].wait(parity=step // self._stages)
+        values = [read() for read in readers]
+        _release(_on(Route.TMA, loads), _on(Route.STAGED, loads))
+        if self._barriers:
+            with bl.when((bl.thread_index() == 0) & (ahead < self._count)):
+                _start_copies(_on(Route.TMA, self._loads(ahead, stage)), self._barriers[stage])
         return values
 
-    def _start_copies(self, copied: Sequence[Operand]) -> mbarrier.Barrier:
-        barrier = self.barrier or mbarrier.create()
-        with bl.one_thread():
-            if not self.reused:
-                _initialize(barrier)
-            barrier.arrive_expecting(sum(operand.in_shared[1].bytes for operand in copied))
-            for operand in copied:
-                for descriptor, corner, box in operand.boxes():
-                    tma.load(descriptor, corner, box, barrier)
-            for operand in self.prefetching:
-                if isinstance(operand.tensor, tma.Descriptor):
-                    tma.prefetch(operand.tensor)
-        return barrier
+
+def _start_copies(copied: Sequence[Operand], barrier: mbarrier.Barrier) -> None:
+    copies = [copy for operand in copied for copy in operand.copies()]
+    barrier.arrive_expecting(sum(tile.bytes for _, _, tile in copies))
+    for descriptor, corner, tile in copies:
+        tma.load(descriptor, corner, tile, barrier)
+
+
+def _arrive(loads: Sequence[Operand], *, sync: bool) -> list[Reader]:
+    """Loads what comes by pointer. The readers of TMA's operands may be called once their barrier opens."""
+    fetched = [
+        [] if operand.transfer.route is Route.TMA else operand.moving.read_global(*operand.in_global)
+        for operand in loads
+    ]
+    for operand, chunks in zip(loads, fetched, strict=True):
+        if operand.transfer.route is Route.STAGED:
+            operand.moving.write_shared(*operand.in_shared, chunks)
+    if sync or _on(Route.STAGED, loads):
+        bl.sync_threads()
+    return [partial(_read, operand, chunks) for operand, chunks in zip(loads, fetched, strict=True)]
+
+
+def _read(operand: Operand, chunks: Sequence[bl.Value]) -> bl.Value:
+    if operand.transfer.route is Route.DIRECT:
+        vector = operand.moving.gather(chunks)
+    else:
+        vector = operand.computing.gather(operand.computing.read_shared(*operand.in_shared))
+    return vector.cast(operand.transfer.element)
 
 
 def send_out(stores: Sequence[Operand], results: Sequence[bl.Value]) -> None:
@@ -125,7 +159,7 @@ def send_out(stores: Sequence[Operand], results: Sequence[bl.Value]) -> None:
     if copied:
         with bl.one_thread():
             for operand in copied:
-                for descriptor, corner, box in operand.boxes():
+                for descriptor, corner, box in operand.copies():
                     tma.store(descriptor, corner, box)
             tma.commit_stores()
     for operand in staged:

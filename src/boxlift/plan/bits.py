@@ -4,6 +4,7 @@ Tile extents are powers of two, so tile layouts, swizzles and the dealing of ele
 such maps, and whether lanes collide on a bank is a question of rank.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 
@@ -40,6 +41,16 @@ def log2(power_of_two: int) -> int:
 def round_up(value: int) -> int:
     """The least power of two that is no smaller."""
     return 1 << (value - 1).bit_length()
+
+
+def round_near(value: float) -> int:
+    """The power of two whose ratio to the value is closest to 1, and at least 1."""
+    return round_down(int(value * math.sqrt(2)))
+
+
+def lowest(value: int) -> int:
+    """The greatest power of two that divides the value."""
+    return value & -value
 
 
 def round_down(value: int) -> int:

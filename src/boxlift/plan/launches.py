@@ -8,20 +8,22 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from boxlift.hopper import limits
+from boxlift.hopper import limits, occupancy
 from boxlift.plan.buffers import Buffer, Temporary, View, packed
 from boxlift.plan.methods import PlanOptions
 from boxlift.plan.nest import Nest, NestBuilder
 from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, plan_section
 from boxlift.plan.sizes import Varying, factor, typical
-from boxlift.plan.tile_search import THREADS
+from boxlift.plan.tile_search import BYTES_IN_FLIGHT, THREADS, is_one_trip
+from boxlift.plan.tuning import UNTUNED, Tuning
 
 MAX_EXTENT = 2**30
 """A longer axis is cut, so that coordinates fit TMA's signed 32 bits with a tile to spare."""
 MAX_SECTIONS = 8
 BUSY_BLOCKS = 2 * limits.H100_SMS
-"""A reduction with fewer tiles of rows than this is split, up to `SPLIT_BLOCKS`."""
+"""A reduction with fewer tiles of rows than this is split, and so is one with too few loads in flight."""
 SPLIT_BLOCKS = 8 * limits.H100_SMS
+"""The most blocks that a split makes."""
 MIN_SPLIT_STEPS = 4
 _SCALAR_PARAMETER_BYTES = 8
 
@@ -61,29 +63,29 @@ def fits(nest: Nest, options: PlanOptions) -> bool:
     return not nest.resident or plan_section(_in_kernel_order(nest), options) is not None
 
 
-def plan_stage(nests: Sequence[Nest], options: PlanOptions) -> Iterator[LaunchPlan]:
+def plan_stage(nests: Sequence[Nest], options: PlanOptions, tuning: Tuning = UNTUNED) -> Iterator[LaunchPlan]:
     first: list[PlannedNest] = []
     finishing: list[PlannedNest] = []
     for nest in map(_in_kernel_order, nests):
         for piece in _cut_long_axes(nest, _kept_axes(nest)):
-            planned = _plan(piece, options)
+            planned = _plan(piece, options, tuning)
             row_parts = list(_cut_long_axes(piece, piece.reduced))
             splits = _splits(planned)
             if splits * len(row_parts) == 1:
                 first.append(planned)
                 continue
             partial_nests, total = _split_reduction(piece, row_parts, splits)
-            for partial in (_plan(partial_nest, options) for partial_nest in partial_nests):
+            for partial in (_plan(partial_nest, options, tuning) for partial_nest in partial_nests):
                 first.append(
                     replace(partial, section=replace(partial.section, mode=Mode.SPLIT), splits=splits)
                 )
-            finishing.append(_plan(_in_kernel_order(total), options))
+            finishing.append(_plan(_in_kernel_order(total), options, UNTUNED))
     yield from _batches(first)
     yield from _batches(finishing)
 
 
-def _plan(nest: Nest, options: PlanOptions) -> PlannedNest:
-    planned = plan_section(nest, options)
+def _plan(nest: Nest, options: PlanOptions, tuning: Tuning) -> PlannedNest:
+    planned = plan_section(nest, options, tuning) or plan_section(nest, options)
     assert planned is not None, "fusion made a nest that does not fit"
     return planned
 
@@ -119,13 +121,32 @@ def _cut_long_axes(nest: Nest, axes: Sequence[int]) -> Iterator[Nest]:
 
 def _splits(planned: PlannedNest) -> int:
     """It depends on the shape alone, so a result is the same in every run."""
-    nest, tile = planned.nest, planned.section.tile
-    if planned.section.mode is not Mode.LOOP:
+    nest, section, tile = planned.nest, planned.section, planned.section.tile
+    loads = [access for access in planned.accesses if not access.per_row]
+    if section.mode is not Mode.LOOP or is_one_trip(nest, [access for access in loads if access.streamed]):
         return 1
     counts = [-(-int(size) // extent) for size, extent in zip(nest.shape, tile.shape, strict=True)]
     steps = math.prod(counts[axis] for axis in nest.reduced)
     blocks = math.prod(counts) // steps
-    return 1 if blocks >= BUSY_BLOCKS else max(min(SPLIT_BLOCKS // blocks, steps // MIN_SPLIT_STEPS), 1)
+    if blocks >= BUSY_BLOCKS and blocks * loading_bytes(planned) >= limits.H100_SMS * BYTES_IN_FLIGHT:
+        return 1
+    # All blocks run at once, so that none is left to finish alone. The mbarriers take one more kilobyte.
+    shared_bytes = 1024 + section.stages * sum(t.shared.bytes for t in section.transfers if t.shared)
+    most = min(occupancy.resident_ctas(section.layout.thread_count, shared_bytes), SPLIT_BLOCKS) // blocks
+    to_spread = 1 if any(isinstance(size, Varying) for size in nest.shape) else -(-limits.H100_SMS // blocks)
+    share = max(-(-steps // max(most, 1)), min(MIN_SPLIT_STEPS, steps // to_spread), 1)
+    return -(-steps // share)
+
+
+def loading_bytes(planned: PlannedNest) -> int:
+    """What one block has asked of global memory when it first waits, broadcasts and padding apart."""
+    section, total = planned.section, 0
+    for access, transfer in zip(planned.accesses, section.transfers, strict=True):
+        if not access.is_store and not access.broadcast:
+            extents = map(min, section.tile.shape, planned.nest.shape)
+            depth = section.stages if transfer.route is Route.TMA else 1
+            total += depth * math.prod(map(int, extents)) * transfer.element.bytes
+    return total
 
 
 def _split_reduction(nest: Nest, row_parts: Sequence[Nest], splits: int) -> tuple[list[Nest], Nest]:

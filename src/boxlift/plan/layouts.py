@@ -15,12 +15,23 @@ from boxlift.plan import bits
 
 LANE_BITS = bits.log2(limits.WARP_THREADS)
 BANK_ROW_BYTES = limits.SHARED_BANKS * limits.BANK_BYTES
+MAX_UNSTACKED_BOXES = 2
 
 
 @dataclass(frozen=True)
 class Tile:
     shape: tuple[int, ...]
     """Powers of two, outermost first."""
+    cut: tuple[tuple[int, int], ...] = ()
+    """Axes on which the tensors end early, each with a bound on that. What lies beyond takes no room."""
+
+    def reaches(self, index: int) -> bool:
+        return all(self.coordinate(index, axis) < bound for axis, bound in self.cut)
+
+    def span(self, steps: Sequence[int]) -> list[int]:
+        """The indices that these steps combine to, less those that are cut off."""
+        indices = bits.span(steps)
+        return list(filter(self.reaches, indices)) if self.cut else indices
 
     def bits(self, axis: int) -> list[int]:
         """The bits of a tile index that hold one coordinate, lowest first."""
@@ -41,21 +52,45 @@ class SharedLayout:
     box: tuple[int, ...]
     """In the operand's memory order, outermost first."""
     swizzle: int
-    bytes: int
+    box_bytes: int
     columns: tuple[int, ...]
     """Maps a tile index to a byte offset."""
-    box_steps: tuple[int, ...]
-    """Maps a box's number to the tile index of its first element."""
+    boxes: tuple[tuple[int, int], ...]
+    """For each box, its place among them, and the tile index of its first element."""
+    stacked: bool
+    """Whether one copy moves all the boxes, through a map whose rows are folded to a box's width."""
+
+    @property
+    def places(self) -> int:
+        return self.boxes[-1][0] + 1
+
+    @property
+    def bytes(self) -> int:
+        return self.places * self.box_bytes
 
 
-def shared_layout(tile: Tile, axes: Sequence[int], element_bytes: int, *, swizzle: bool) -> SharedLayout:
-    """The layout of an operand that moves along `axes`, which are in its memory order."""
+def shared_layout(
+    tile: Tile, axes: Sequence[int], element_bytes: int, *, swizzle: bool, row_factor: int = 1
+) -> SharedLayout:
+    """The layout of an operand that moves along `axes`, which are in its memory order.
+
+    `row_factor` divides the length of the tensor's rows. It lets TMA stack the boxes of a long row.
+    """
     unit = limits.TMA_UNIT_BYTES // element_bytes
     box = [min(tile.shape[axis], limits.MAX_BOX_DIM) for axis in axes] or [unit]
     span = 0
     if swizzle:
         box[-1] = min(box[-1], max(SWIZZLE_SPANS) // element_bytes)
         span = box[-1] * element_bytes if box[-1] * element_bytes in SWIZZLE_SPANS else 0
+    width = min(box[-1], bits.lowest(row_factor))
+    stacked = (
+        0 < len(axes) < limits.MAX_TMA_RANK
+        and width * element_bytes >= BANK_ROW_BYTES
+        and MAX_UNSTACKED_BOXES * box[-1] < tile.shape[axes[-1]] <= width * limits.MAX_BOX_DIM
+        and all(tile.shape[axis] <= limits.MAX_BOX_DIM for axis in axes[:-1])
+    )
+    if stacked:
+        box[-1] = width
     inside: list[int] = []
     between: list[int] = []
     for axis, size in zip(reversed(axes), reversed(box), strict=False):
@@ -63,8 +98,8 @@ def shared_layout(tile: Tile, axes: Sequence[int], element_bytes: int, *, swizzl
         between += tile.bits(axis)[bits.log2(size) :]
     offsets = {bit: swizzled(element_bytes << place, span) for place, bit in enumerate(inside + between)}
     columns = tuple(offsets.get(1 << bit, 0) for bit in range(bits.log2(math.prod(tile.shape))))
-    total_bytes = math.prod(box) * element_bytes << len(between)
-    return SharedLayout(tuple(box), span, total_bytes, columns, tuple(between))
+    boxes = tuple((place, start) for place, start in enumerate(bits.span(between)) if tile.reaches(start))
+    return SharedLayout(tuple(box), span, math.prod(box) * element_bytes, columns, boxes, stacked)
 
 
 @dataclass(frozen=True)
@@ -95,11 +130,16 @@ def thread_layout(
     thread_count: int,
     accesses: Sequence[SharedAccess] = (),
     reduced: Sequence[int] = (),
+    *,
+    row_lane_bits: int = LANE_BITS,
+    reused: Sequence[int] = (),
 ) -> ThreadLayout:
     """Deals out the elements along `axes`, with `vectors[axis]` neighbours kept in one thread.
 
     Successive lanes step along the last axis, unless that would make `accesses` collide on banks. Warps take
     different rows where they can, since a row that spans warps has to be reduced through shared memory.
+    Rows that are left over go to the lanes past `row_lane_bits`, each of which saves a round of shuffles.
+    Registers take the `reused` axes where they can, since a broadcast operand is the same along those.
     """
     held: list[int] = []
     free: list[int] = []
@@ -108,11 +148,17 @@ def thread_layout(
         held += tile.bits(axis)[:count]
         free += tile.bits(axis)[count:]
     in_row = tile.mask(reduced)
+    thread_bits = bits.log2(thread_count)
+    if free and all(bit & in_row for bit in free[:row_lane_bits]):
+        rows = [bit for bit in free if not bit & in_row]
+        spare = rows[: max(len(rows) + LANE_BITS - thread_bits, 0)][: LANE_BITS - row_lane_bits]
+        others = [bit for bit in free if bit not in spare]
+        free = [*others[: LANE_BITS - len(spare)], *spare, *others[LANE_BITS - len(spare) :]]
     dealt = list(_lanes(tuple(free), tuple(accesses), in_row))
-    for bit in sorted(free, key=lambda bit: bool(bit & in_row)):
+    in_reused = tile.mask(reused)
+    for bit in sorted(free, key=lambda bit: (bool(bit & in_row), bool(bit & in_reused))):
         if bits.rank([*dealt, bit]) > len(dealt):
             dealt.append(bit)
-    thread_bits = bits.log2(thread_count)
     return ThreadLayout((*held, *dealt[thread_bits:]), tuple(dealt[:thread_bits]))
 
 
@@ -124,6 +170,8 @@ def _lanes(free: tuple[int, ...], accesses: tuple[SharedAccess, ...], in_row: in
     diagonal does: so a step may move several bits at once. It stays within a reduction's row or wholly
     outside it, so that a shuffle can fold it.
     """
+    if not accesses:
+        return free[:LANE_BITS]
     steps = (sum(group) for count in (1, 2, 3) for group in combinations(free, count))
     candidates = [step for step in steps if step & in_row in (0, step)]
     floor = sum(access.weight for access in accesses)

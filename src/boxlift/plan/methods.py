@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from boxlift.errors import Finding
 from boxlift.hopper import limits, map_rules
+from boxlift.plan import bits
 from boxlift.plan.buffers import Temporary, View, memory_order
 from boxlift.plan.nest import Nest
 from boxlift.plan.sizes import Varying, typical
+from boxlift.plan.tuning import UNTUNED, Tuning
 
 STREAMED_BYTES = 1 << 20
 """By default, an operand that needs no transpose uses TMA from this size on."""
@@ -58,6 +60,11 @@ class Access:
         return len(self.axes) < sum(size > 1 for size in self.view.shape)
 
     @property
+    def streamed(self) -> bool:
+        """Whether it has its own element for each of the tile's, or like such an operand, shapes the tile."""
+        return self.crosswise or not self.broadcast
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.view.take(self.axes).shape or (1,)
 
@@ -77,7 +84,7 @@ class Access:
             alignments |= self.view.bytes
         for stride in self.strides[:-1]:
             alignments |= stride * element_bytes
-        width_bytes = alignments & -alignments
+        width_bytes = bits.lowest(alignments)
         if width_bytes < limits.MAX_ACCESS_BYTES and any(
             isinstance(size, Varying) for size in self.view.shape
         ):
@@ -92,7 +99,9 @@ class Choice:
     reason: str
 
 
-def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> Choice:
+def choose_method(
+    access: Access, options: PlanOptions, tuning: Tuning = UNTUNED, *, exchanging: bool
+) -> Choice:
     """`exchanging` says that some access of the nest is crosswise, so all pass through shared memory."""
     if options.use_tensor_descriptor is False:
         return Choice(False, "use_tensor_descriptor is False")
@@ -104,6 +113,8 @@ def choose_method(access: Access, options: PlanOptions, *, exchanging: bool) -> 
         return Choice(False, "; ".join(f"{finding.rule}: {finding.problem}" for finding in broken))
     if options.use_tensor_descriptor:
         return Choice(True, "legal, and use_tensor_descriptor is True")
+    if tuning.tma is not None:
+        return Choice(tuning.tma, "the autotuner's choice")
     if access.crosswise:
         return Choice(True, "transposed, so its tile is swizzled on the way")
     if access.per_row:

@@ -2,25 +2,41 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
+from boxlift.plan import bits
 from boxlift.plan.buffers import POSITIONS, Scalar, View, memory_order
-from boxlift.plan.formula import Formula
-from boxlift.plan.layouts import SharedAccess, SharedLayout, ThreadLayout, Tile, shared_layout, thread_layout
+from boxlift.plan.formula import Formula, Op
+from boxlift.plan.layouts import (
+    BANK_ROW_BYTES,
+    LANE_BITS,
+    SharedAccess,
+    SharedLayout,
+    ThreadLayout,
+    Tile,
+    shared_layout,
+    thread_layout,
+)
 from boxlift.plan.methods import Access, Choice, PlanOptions, choose_method
 from boxlift.plan.nest import Nest
-from boxlift.plan.sizes import factor
-from boxlift.plan.tile_search import Tiling, search_tile
+from boxlift.plan.shortcuts import with_shortcuts
+from boxlift.plan.sizes import Varying, factor
+from boxlift.plan.tile_search import BYTES_IN_FLIGHT, Tiling, search_tile
+from boxlift.plan.tuning import UNTUNED, Tuning
 
 MAX_TILE_ELEMENTS = 32_768
 MAX_TILE_BYTES = 256 * 1024
 """Of all operands together, since they pass through the registers."""
 MAX_SHARED_TILE_BYTES = 160 * 1024
 """This leaves room for the warps of a reduction to trade their results."""
+MAX_STAGES = 4
+MAX_REREAD_SHARE = 1 / 8
+"""Of the streamed bytes, what warps may load a second time before a broadcast operand is staged."""
+_KEEP_ZERO = frozenset({Op.CAST, Op.NEGATE, Op.ABSF, Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.FMA})
 
 
 class Route(Enum):
@@ -70,6 +86,18 @@ class Mode(Enum):
 
 
 @dataclass(frozen=True)
+class Edge:
+    """What the code may assume about where one axis ends."""
+
+    single: bool
+    """One tile covers the axis."""
+    exact: bool
+    """No tile hangs over the end, so nothing is masked."""
+    granule: int
+    """The length is a multiple of this, so that so many neighbours share one mask."""
+
+
+@dataclass(frozen=True)
 class Section:
     """The code for one nest. It holds no size, stride or address."""
 
@@ -81,14 +109,34 @@ class Section:
     stores: tuple[Transfer, ...]
     reduced: tuple[int, ...]
     mode: Mode
+    edges: tuple[Edge, ...]
+    stages: int
+    """How many steps of a loop have their TMA loads under way at once."""
 
     @property
     def block_axes(self) -> tuple[int, ...]:
         """Those along which the tiles go to different blocks."""
         return tuple(axis for axis in range(len(self.tile.shape)) if axis not in self.reduced)
 
+    def tiled(self, axes: Sequence[int]) -> list[int]:
+        """Those of the axes that may take more than one tile."""
+        return [axis for axis in axes if not self.edges[axis].single]
+
     def per_row(self, operand: Transfer | Counter | Element) -> bool:
         return isinstance(operand, Element) or set(operand.axes).isdisjoint(self.reduced)
+
+    def needs_mask(self, reduction: int) -> bool:
+        """A sum needs none if it gets only zeros from past the end of a row, where loads give zeros."""
+        steps, is_zero = self.formula.steps, set()
+        for position in self.formula.needed_for(steps[reduction].inputs):
+            step = steps[position]
+            if step.op is Op.OPERAND:
+                operand = self.operands[step.literal]
+                if isinstance(operand, Transfer) and set(operand.axes).issuperset(self.reduced):
+                    is_zero.add(position)
+            elif step.op in _KEEP_ZERO and is_zero.issuperset(step.inputs):
+                is_zero.add(position)
+        return steps[reduction].op is not Op.SUM_OF or not is_zero.issuperset(steps[reduction].inputs)
 
     @property
     def transfers(self) -> tuple[Transfer, ...]:
@@ -106,14 +154,14 @@ class PlannedNest:
     """The blocks that share each row."""
 
 
-def plan_section(nest: Nest, options: PlanOptions) -> PlannedNest | None:
+def plan_section(nest: Nest, options: PlanOptions, tuning: Tuning = UNTUNED) -> PlannedNest | None:
     """`nest` is in the kernel's axis order. None if it needs whole rows, and they do not fit in a block."""
     accesses = [Access.of(nest, load, is_store=False) for load in nest.loads]
     accesses += [Access.of(nest, store, is_store=True) for store in nest.stores]
     exchanging = any(access.crosswise for access in accesses)
-    choices = [choose_method(access, options, exchanging=exchanging) for access in accesses]
+    choices = [choose_method(access, options, tuning, exchanging=exchanging) for access in accesses]
     while True:
-        tiling = search_tile(nest, accesses, [choice.tma for choice in choices])
+        tiling = search_tile(nest, accesses, [choice.tma for choice in choices], tuning)
         routes = [
             Route.TMA if choice.tma else _pointer_route(access, tiling, exchanging)
             for access, choice in zip(accesses, choices, strict=True)
@@ -125,7 +173,13 @@ def plan_section(nest: Nest, options: PlanOptions) -> PlannedNest | None:
         *_, last = max((a.per_row, a.crosswise, i) for i, a in enumerate(accesses) if choices[i].tma)
         choices[last] = Choice(False, "BOX-BYTES: with its boxes, the tile would not fit in one block")
 
-    layout, transfers = _lay_out(accesses, routes, tiling, nest.reduced)
+    layout = _computing_layout(accesses, routes, tiling, nest.reduced)
+    routes = _staging_rereads(accesses, routes, tiling, layout)
+    movers = [
+        _moving_layout(access, route, tiling, layout) for access, route in zip(accesses, routes, strict=True)
+    ]
+    tiling = replace(tiling, tile=_cut_to_rows(nest, tiling, layout))
+    transfers = [_transfer(*each, tiling) for each in zip(accesses, routes, movers, strict=True)]
     remaining = iter(transfers)
 
     def planned(operand: View | Scalar) -> Transfer | Counter | Element:
@@ -135,12 +189,19 @@ def plan_section(nest: Nest, options: PlanOptions) -> PlannedNest | None:
 
     operands = tuple(map(planned, nest.operands))
     mode = Mode.LOOP if nest.reduced and not nest.resident else Mode.ONE_TILE
-    section = Section(tiling.tile, layout, operands, nest.formula, tuple(remaining), nest.reduced, mode)
+    edges = tuple(_edge(nest, axis, tiling, routes) for axis in range(len(nest.shape)))
+    stages = _stages(accesses, transfers) if mode is Mode.LOOP else 1
+    formula, stores = with_shortcuts(nest.formula), tuple(remaining)
+    section = Section(tiling.tile, layout, operands, formula, stores, nest.reduced, mode, edges, stages)
     return PlannedNest(nest, section, tuple(accesses), tuple(choice.reason for choice in choices))
 
 
+def _part_bytes(access: Access, tile: Tile) -> int:
+    return math.prod(tile.shape[axis] for axis in access.axes) * access.view.element.bytes
+
+
 def _fits(tile: Tile, accesses: Sequence[Access], routes: Sequence[Route]) -> bool:
-    parts = [math.prod(tile.shape[axis] for axis in a.axes) * a.view.element.bytes for a in accesses]
+    parts = [_part_bytes(access, tile) for access in accesses]
     in_shared = (part for part, route in zip(parts, routes, strict=True) if route is not Route.DIRECT)
     return (
         math.prod(tile.shape) <= MAX_TILE_ELEMENTS
@@ -157,37 +218,129 @@ def _held_width(access: Access, tiling: Tiling) -> int:
 def _pointer_route(access: Access, tiling: Tiling, exchanging: bool) -> Route:
     """An operand goes straight to registers only where the computing threads would coalesce on it."""
     if access.per_row:
-        return Route.DIRECT
+        held = tiling.vectors.get(access.axes[-1], 1) if access.axes else 1
+        return Route.STAGED if access.is_store and held > _held_width(access, tiling) else Route.DIRECT
     if exchanging:
-        return Route.STAGED if access.crosswise or not access.broadcast else Route.DIRECT
+        return Route.STAGED if access.streamed else Route.DIRECT
     return Route.STAGED if access.pointer_width < _held_width(access, tiling) else Route.DIRECT
 
 
-def _lay_out(
+def _computing_layout(
     accesses: Sequence[Access], routes: Sequence[Route], tiling: Tiling, reduced: Sequence[int]
-) -> tuple[ThreadLayout, list[Transfer]]:
-    tile = tiling.tile
-    in_shared = {
-        access: shared_layout(tile, access.axes, access.view.element.bytes, swizzle=access.crosswise)
-        for access, route in zip(accesses, routes, strict=True)
-        if route is not Route.DIRECT
-    }
-    traffic = []
+) -> ThreadLayout:
+    tile, traffic, row_lane_bits = tiling.tile, [], LANE_BITS
+    pairs = list(zip(accesses, routes, strict=True))
     if any(access.crosswise for access in accesses):
-        for access, shared in in_shared.items():
-            width_bytes = _held_width(access, tiling) * access.view.element.bytes
+        for access in (access for access, route in pairs if route is not Route.DIRECT):
+            element_bytes = access.view.element.bytes
+            shared = shared_layout(tile, access.axes, element_bytes, swizzle=access.crosswise)
+            width_bytes = _held_width(access, tiling) * element_bytes
             traffic.append(SharedAccess(shared.columns, width_bytes, shared.bytes))
-    layout = thread_layout(tile, range(len(tile.shape)), tiling.vectors, tiling.threads, traffic, reduced)
+    elif reduced and all(
+        route is not Route.DIRECT or _rows_fill_sectors(a) for a, route in pairs if a.streamed
+    ):
+        widths = (_held_width(a, tiling) * a.view.element.bytes for a in accesses if not a.per_row)
+        row_lane_bits = min(bits.log2(BANK_ROW_BYTES // min(widths, default=1)), LANE_BITS)
+    axes = range(len(tile.shape))
+    broadcasts = [access for access in accesses if not access.streamed and not access.per_row]
+    largest = max(broadcasts, key=lambda access: _part_bytes(access, tile), default=None)
+    reused = [axis for axis in axes if largest and axis not in largest.axes]
+    return thread_layout(
+        tile,
+        axes,
+        tiling.vectors,
+        tiling.threads,
+        traffic,
+        reduced,
+        row_lane_bits=row_lane_bits,
+        reused=reused,
+    )
 
-    def transfer(access: Access, route: Route) -> Transfer:
-        held, pointer = _held_width(access, tiling), None
-        if route is not Route.TMA:
-            width, movers = min(access.pointer_width, held), layout
-            if route is Route.STAGED:
-                inner = access.axes[-1]
-                width = min(access.pointer_width, tile.shape[inner])
-                movers = thread_layout(tile, access.axes, {inner: width}, layout.thread_count)
-            pointer = Pointer(movers, width, access.strides[-1] == 1, factor(access.shape[-1]) % width != 0)
-        return Transfer(access.view.element, access.axes, route, held, in_shared.get(access), pointer)
 
-    return layout, [transfer(access, route) for access, route in zip(accesses, routes, strict=True)]
+def _rows_fill_sectors(access: Access) -> bool:
+    """Whether a warp can take pieces of several rows, and touch no more sectors than along one."""
+    row_bytes = factor(access.shape[-1]) * access.view.element.bytes
+    return not row_bytes % limits.SECTOR_BYTES
+
+
+def _staging_rereads(
+    accesses: Sequence[Access], routes: Sequence[Route], tiling: Tiling, layout: ThreadLayout
+) -> list[Route]:
+    """A broadcast operand that several warps would load is loaded once.
+
+    If the block has no other reason to meet at a barrier, the saving has to be worth one.
+    """
+    tile, routes = tiling.tile, list(routes)
+    meets = any(
+        route is not Route.DIRECT and not a.is_store for a, route in zip(accesses, routes, strict=True)
+    )
+    streamed = sum(_part_bytes(access, tile) for access in accesses if access.streamed)
+    allowed = 0 if meets else streamed * MAX_REREAD_SHARE
+    for number, access in enumerate(accesses):
+        if routes[number] is Route.DIRECT and not (access.streamed or access.per_row) and access.axes:
+            copies = 1 << sum(not step & tile.mask(access.axes) for step in layout.threads[LANE_BITS:])
+            staged = [*routes[:number], Route.STAGED, *routes[number + 1 :]]
+            reread = (copies - 1) * _part_bytes(access, tile)
+            if reread > allowed and _fits(tile, accesses, staged):
+                routes = staged
+    return routes
+
+
+def _moving_layout(access: Access, route: Route, tiling: Tiling, computing: ThreadLayout) -> ThreadLayout:
+    if route is not Route.STAGED:
+        return computing
+    vectors = {access.axes[-1]: _moved_width(access, route, tiling)}
+    return thread_layout(tiling.tile, access.axes, vectors, computing.thread_count)
+
+
+def _moved_width(access: Access, route: Route, tiling: Tiling) -> int:
+    most = tiling.tile.shape[access.axes[-1]] if route is Route.STAGED else _held_width(access, tiling)
+    return min(access.pointer_width, most)
+
+
+def _cut_to_rows(nest: Nest, tiling: Tiling, layout: ThreadLayout) -> Tile:
+    """Drops the registers that lie past the end of a whole row in every thread."""
+    tile, cut = tiling.tile, []
+    for axis in nest.reduced if nest.resident else ():
+        spans = (2 * bits.round_down(tile.coordinate(step, axis)) for step in layout.threads)
+        unit = max([limits.MAX_ACCESS_BYTES, *spans])
+        size = nest.shape[axis]
+        if not isinstance(size, Varying) and (bound := size + -size % unit) < tile.shape[axis]:
+            cut.append((axis, bound))
+    return Tile(tile.shape, tuple(cut))
+
+
+def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling) -> Transfer:
+    element, row_factor = access.view.element, factor(access.shape[-1])
+    shared = pointer = None
+    if route is not Route.DIRECT:
+        stacking = row_factor if route is Route.TMA else 1
+        shared = shared_layout(
+            tiling.tile, access.axes, element.bytes, swizzle=access.crosswise, row_factor=stacking
+        )
+    if route is not Route.TMA:
+        width = _moved_width(access, route, tiling)
+        pointer = Pointer(movers, width, access.strides[-1] == 1, row_factor % width != 0)
+    return Transfer(element, access.axes, route, _held_width(access, tiling), shared, pointer)
+
+
+def _edge(nest: Nest, axis: int, tiling: Tiling, routes: Sequence[Route]) -> Edge:
+    """It assumes nothing that would leave the code as it is, so that more shapes share a kernel."""
+    size, extent = nest.shape[axis], dict(tiling.tile.cut).get(axis, tiling.tile.shape[axis])
+    masks = axis in nest.reduced or any(route is not Route.TMA for route in routes)
+    vector = tiling.vectors.get(axis, 1)
+    return Edge(
+        single=not isinstance(size, Varying) and size <= extent,
+        exact=masks and not factor(size) % extent,
+        granule=vector if axis in nest.reduced and not factor(size) % vector else 1,
+    )
+
+
+def _stages(accesses: Sequence[Access], transfers: Sequence[Transfer]) -> int:
+    """A power of two, so that a step's stage and parity are bits of its number."""
+    step_bytes = sum(
+        max(transfer.shared.bytes, SWIZZLE_PERIOD_BYTES)
+        for access, transfer in zip(accesses, transfers, strict=True)
+        if transfer.shared and transfer.route is Route.TMA and not access.per_row
+    )
+    return min(bits.round_up(-(-BYTES_IN_FLIGHT // step_bytes)), MAX_STAGES) if step_bytes else 1

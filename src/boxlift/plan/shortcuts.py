@@ -1,0 +1,175 @@
+"""Cheaper ways to the same answer, for steps whose last bits nobody can rely on.
+
+A GPU has about 25 instructions to spend on each 16-bit element before arithmetic, and not memory, sets the
+pace. libdevice's `exp` and an exact division take 8 each, and its `erf` over 30. Where an f32 value only ever
+reaches the outside rounded to 16 bits, an error of a few units in its 24 bits is as good as none.
+
+Arithmetic on exact values is never touched, so it still matches eager bit for bit.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from boxlift.hopper.elements import Element
+from boxlift.plan.formula import COMPARISONS, Formula, FormulaBuilder, Op, Step, Term, opmath
+
+APPROXIMATE = 1
+"""As the literal of a division: within 2 units in the last place, for a divisor from 1 to 2¹²⁶."""
+
+_LOG2_E = math.log2(math.e)
+_ERFC_EXPONENT = (
+    -1.6279107,
+    -0.91836363,
+    -0.14880829,
+    0.029051898,
+    -0.0017176623,
+    -0.0009149467,
+    0.0002721733,
+    -2.4915129e-05,
+)
+"""log2(erfc(t)) / t as a polynomial in t: a minimax fit on [0, 4.2] that keeps falling beyond.
+The error of erfc is under 2.2e-7."""
+_SERIES_BOUND = 1 / 16
+"""Below this, `erf`, `tanh` and `expm1` take the start of their series, since a difference would cancel."""
+
+_JUMPS = COMPARISONS | {
+    Op.BITCAST,
+    Op.CAST,
+    Op.CEIL,
+    Op.FLOOR,
+    Op.ROUNDEVEN,
+    Op.TRUNC,
+    Op.REMAINDER,
+    Op.COPYSIGN,
+}
+_INEXACT = {Op.EXP, Op.EXP2, Op.EXPM1, Op.ERF, Op.TANH, Op.RSQRT, Op.SUM_OF}
+
+
+def with_shortcuts(formula: Formula) -> Formula:
+    """Operands keep their positions."""
+    if not any(step.op in _INEXACT for step in formula.steps):
+        return formula
+    return _Rewriter(formula).run()
+
+
+def _rounded_away(formula: Formula) -> set[int]:
+    """The f32 steps that matter only through a rounding to 16 bits, with nothing on the way that jumps."""
+    exposed = set(formula.results)
+    for position, step in reversed(list(enumerate(formula.steps))):
+        rounds = step.op is Op.CAST and step.element.is_float and opmath(step.element) is not step.element
+        if not rounds and (position in exposed or step.op in _JUMPS):
+            exposed.update(step.inputs)
+    return {i for i, step in enumerate(formula.steps) if step.element is Element.F32 and i not in exposed}
+
+
+class _Rewriter:
+    def __init__(self, formula: Formula) -> None:
+        self._formula, self._steps = formula, formula.steps
+        self._loose = _rounded_away(formula)
+        self._uses = Counter(source for step in formula.steps for source in step.inputs)
+        self._inexact: set[int] = set()
+        self._builder = FormulaBuilder()
+        self._terms: list[Term] = []
+
+    def run(self) -> Formula:
+        for position, step in enumerate(self._steps):
+            if step.op in _INEXACT or (step.op is not Op.CAST and self._inexact.intersection(step.inputs)):
+                self._inexact.add(position)
+            term = self._shortcut(position, step)
+            if term is None:
+                inputs = tuple(self._terms[source].position for source in step.inputs)
+                term = self._builder.add(replace(step, inputs=inputs))
+            self._terms.append(term)
+        return self._builder.finish([self._terms[position] for position in self._formula.results])
+
+    def _shortcut(self, position: int, step: Step) -> Term | None:
+        inputs = [self._terms[source] for source in step.inputs]
+        if step.op is Op.DIVIDE and self._normalizes(*step.inputs):
+            # The sum is at least 1, so its reciprocal cannot overflow. It is taken once for each row.
+            return inputs[0] * (1 / inputs[1])
+        if position not in self._loose:
+            return None
+        if step.op in _FUNCTIONS:
+            return _FUNCTIONS[step.op](inputs[0])
+        if step.op is Op.DIVIDE and self._one_plus(step.inputs[1]) is Op.EXP:
+            return _approximate_quotient(*inputs)
+        if step.op is not Op.ADD:
+            return None
+        for own, other in step.inputs, step.inputs[::-1]:
+            inner = self._steps[own]
+            if self._is_one(other) and inner.op in _ONE_PLUS:
+                return _ONE_PLUS[inner.op](self._terms[inner.inputs[0]])
+            if inner.op is Op.MULTIPLY and self._uses[own] == 1 and own in self._inexact:
+                left, right = (self._terms[source] for source in inner.inputs)
+                return left.apply(Op.FMA, right, self._terms[other])
+        return None
+
+    def _is_one(self, position: int) -> bool:
+        return self._steps[position].op is Op.CONSTANT and self._steps[position].constant == 1
+
+    def _one_plus(self, position: int) -> Op | None:
+        """The op whose result this step adds to 1."""
+        step = self._steps[position]
+        pairs = (step.inputs, step.inputs[::-1]) if step.op is Op.ADD else ()
+        return next((self._steps[own].op for own, other in pairs if self._is_one(other)), None)
+
+    def _normalizes(self, dividend: int, divisor: int) -> bool:
+        """Whether these are a softmax's: `exp(x - max(x))`, and its sum."""
+        weight, total = self._steps[dividend], self._steps[divisor]
+        if (weight.op, total.op, total.inputs) != (Op.EXP, Op.SUM_OF, (dividend,)):
+            return False
+        shifted = self._steps[weight.inputs[0]]
+        peak = self._steps[shifted.inputs[1]] if shifted.op is Op.SUBTRACT else shifted
+        return peak is not shifted and (peak.op, peak.inputs) == (Op.MAXIMUM_OF, shifted.inputs[:1])
+
+
+def _approximate_quotient(dividend: Term, divisor: Term) -> Term:
+    return dividend.builder.add(
+        Step(Op.DIVIDE, Element.F32, (dividend.position, divisor.position), APPROXIMATE)
+    )
+
+
+def _exp(x: Term) -> Term:
+    return (x * _LOG2_E).apply(Op.EXP2)
+
+
+def _erfc_of_size(x: Term) -> Term:
+    size, (*lower, highest) = x.apply(Op.ABSF), _ERFC_EXPONENT
+    exponent = size.like(highest)
+    for coefficient in reversed(lower):
+        exponent = exponent.apply(Op.FMA, size, coefficient)
+    return (exponent * size).apply(Op.EXP2)
+
+
+def _one_plus_erf(x: Term) -> Term:
+    tail = _erfc_of_size(x)
+    return (x < 0).select(tail, 2 - tail)
+
+
+def _one_plus_tanh(x: Term) -> Term:
+    return _approximate_quotient(x.like(2), (x * (-2 * _LOG2_E)).apply(Op.EXP2) + 1)
+
+
+def _odd(x: Term, slope: float, far: Term) -> Term:
+    """Near 0, both functions are `slope * (x - x³/3)`."""
+    near = x * (x * x).apply(Op.FMA, -slope / 3, slope)
+    return (x.apply(Op.ABSF) < _SERIES_BOUND).select(near, far)
+
+
+def _erf(x: Term) -> Term:
+    return _odd(x, 2 / math.sqrt(math.pi), (1 - _erfc_of_size(x)).apply(Op.COPYSIGN, x))
+
+
+def _expm1(x: Term) -> Term:
+    near = x * x.apply(Op.FMA, x.apply(Op.FMA, 1 / 6, 1 / 2), 1)
+    return (x.apply(Op.ABSF) < _SERIES_BOUND).select(near, _exp(x) - 1)
+
+
+def _tanh(x: Term) -> Term:
+    return _odd(x, 1, _one_plus_tanh(x) - 1)
+
+
+_FUNCTIONS: dict[Op, Callable[[Term], Term]] = {Op.EXP: _exp, Op.EXPM1: _expm1, Op.ERF: _erf, Op.TANH: _tanh}
+_ONE_PLUS: dict[Op, Callable[[Term], Term]] = {Op.ERF: _one_plus_erf, Op.TANH: _one_plus_tanh}

@@ -1,0 +1,103 @@
+"""What the planner does for speed's sake must change no result, and must show in the counters."""
+
+import pytest
+import torch
+from support.against_eager import check, compile_with_boxlift, only_launch, random_tensor
+from torch.nn import functional
+
+import boxlift
+from boxlift.hopper.limits import H100_SMS
+from boxlift.lowering.ptxas import assemble
+
+SHORTCUT_FUNCTIONS = {
+    "exp": torch.exp,
+    "expm1": torch.expm1,
+    "erf": torch.erf,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_quick_functions_round_as_float64_does_for_every_input(dtype, device):
+    x = torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype)
+    with boxlift.record() as log:
+        found = compile_with_boxlift(lambda x: [f(x) for f in SHORTCUT_FUNCTIONS.values()])(x.to(device))
+    assert "div.rn" not in only_launch(log).ptx
+    for (name, function), ours in zip(SHORTCUT_FUNCTIONS.items(), found, strict=True):
+        exact, ours, info = function(x.double()), ours.cpu(), torch.finfo(dtype)
+        # The formulas themselves lose the far negative tail: to a cancelling sum, or an exp that overflows.
+        floor = {"gelu": 2e-7, "tanh gelu": 1e-14, "silu": 1e-35, "sigmoid": 2e-38}.get(name, 0)
+        half_a_unit = info.eps / 2 * exact.abs().clamp(min=info.smallest_normal)
+        near = (ours.double() - exact).abs() <= 1.02 * half_a_unit + floor
+        same = (ours == exact.to(dtype)) | (ours.isnan() & exact.isnan())
+        assert x[~(near | same)].tolist() == [], name
+
+
+def test_f32_results_and_steps_before_a_jump_keep_libdevice(device):
+    def function(x):
+        return x.exp(), (x + 1).exp().floor().half()
+
+    log = check(function, torch.randn(300), device=device, exact=False)
+    (quick,) = check(lambda x: x.exp().half(), torch.randn(300), device=device, exact=False).launches
+    assert "fma.rm" not in quick.ptx
+    assert only_launch(log).ptx.count("fma.rm") == only_launch(log).ptx.count("ex2.approx") > 0
+
+
+@pytest.mark.parametrize("width", [40, 776, 1280, 5120])
+def test_rows_whose_length_is_no_power_of_two(width, options):
+    def function(x, weight):
+        return (x - x.amax(1, keepdim=True)) * weight + x.sum(1, keepdim=True)
+
+    x, weight = (random_tensor(*shape, dtype=torch.int32) - 200 for shape in ([531, width], [width]))
+    check(function, x[:, :width], weight, **options)
+
+
+def test_misaligned_rows_beside_aligned_ones_stop_at_the_same_cut(device):
+    def function(out, x, y):
+        out.copy_(x + y - y.amin(1, keepdim=True))
+
+    out, x = (random_tensor(300, 769, dtype=torch.int16)[:, 1:] for _ in range(2))
+    check(function, out, x, random_tensor(300, 768, dtype=torch.int16), device=device)
+
+
+def test_long_row_travels_in_one_copy_each_way(device):
+    x = torch.randn(3, 5120)
+    log = check(lambda x: x - x.amax(1, keepdim=True), x, device=device, use_tensor_descriptor=True)
+    assert only_launch(log).ptx.count("cp.async.bulk.tensor") == 2
+
+
+@pytest.mark.parametrize("steps", [1, 4, 5, 11])
+def test_ring_of_copies_wraps_around(steps, device):
+    x = random_tensor(2 * H100_SMS * 8, 256 * steps - 4, dtype=torch.int32)
+    check(lambda x: x.amax(1), x - 200, device=device, use_tensor_descriptor=True)
+
+
+def test_sum_skips_its_mask_only_where_the_fill_adds_nothing(options):
+    def function(x, by_row):
+        return (x * x).sum(1), (x * by_row).sum(1), (x + 1).sum(1)
+
+    by_row = torch.tensor([[1.0], [torch.inf], [2.0]])
+    check(function, torch.randint(1, 9, (3, 100)).float(), by_row, **options)
+
+
+def test_layer_norm_stays_within_its_counts():
+    def function(x, weight, bias):
+        return functional.layer_norm(x, [768], weight, bias)
+
+    inputs = [random_tensor(*shape, dtype=torch.float16) for shape in ([1024, 768], [768], [768])]
+    launch = only_launch(check(function, *inputs, exact=False))
+    needed = 2 * inputs[0].nbytes
+    assert launch.counters.warp_instructions < 0.15 * needed
+    assert launch.counters.global_bytes < 1.3 * needed
+    assert assemble(launch.ptx).kernels[launch.name].registers <= 64
+
+
+@pytest.mark.parametrize(
+    "function", [torch.neg, lambda x: x.amax(1), torch.amax], ids=["pointwise", "rows", "everything"]
+)
+def test_small_tensor_spreads_over_the_chip(function):
+    assert check(function, torch.randn(160, 512)).launches[0].grid[0] >= H100_SMS
