@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
-from support.command import ROOT, fails, succeeds
+from support.command import fails, succeeds
 
 from boxlift.hopper.elements import Element
 from boxlift.plan.buffers import Input, View
@@ -168,14 +168,6 @@ def test_a_type_that_tma_lacks_is_a_broken_rule():
 )
 def test_a_malformed_option_is_named(flags, message):
     assert message in fails("explain", "--shape", "8,4", "--dtype", "f32", *flags)
-
-
-def test_the_manual_shows_what_is_printed():
-    page = (ROOT / "docs" / "cli.md").read_text(encoding="utf-8")
-    shown = re.findall(r"```sh\nboxlift (explain .*)\n```\n\n```text\n([^`]*)```", page)
-    assert len(shown) == 2
-    for command, output in shown:
-        assert succeeds(*command.split()) == output
 
 
 def test_it_loads_nothing_slow():

@@ -273,3 +273,12 @@ def test_only_the_checker_minds_an_access_just_past_an_allocation():
     assert "out-of-bounds" in fails(*RUN, stdin=storing_at(1))
     assert succeeds(*RUN, "--no-check", stdin=storing_at(31)).strip() == "end"
     assert "out-of-bounds" in fails(*RUN, "--no-check", stdin=storing_at(32))
+
+
+@pytest.mark.parametrize(("allocation", "noted"), [("memref.alloc", True), ("gpu.alloc", False)])
+def test_a_fault_notes_host_memory_that_is_not_registered(allocation, noted):
+    text = program(
+        f"%m = {allocation} () : memref<4xindex>",
+        f"gpu.launch {ONE_THREAD} {{ memref.store %c1, %m[%c4] : memref<4xindex>  gpu.terminator }}",
+    )
+    assert ("gpu.host_register it" in fails(*RUN, stdin=text)) == noted

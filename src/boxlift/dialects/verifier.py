@@ -8,7 +8,7 @@ Beside each op's own rules, these hold:
 """
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
@@ -36,23 +36,25 @@ _SELF_CONTAINED = (
 
 
 def verify_module(module: ModuleOp) -> None:
-    if errors := list(islice(_errors_in(module, set(), set()), MAX_REPORTED_ERRORS)):
+    if errors := list(islice(_errors_in(module, set(), set(), {}), MAX_REPORTED_ERRORS)):
         raise InvalidProgram(*errors)
 
 
-def _errors_in(op: Operation, visible: set[SSAValue], verified: set[Hashable]) -> Iterator[Diagnostic]:
-    if (
-        op.regions
-        and op.has_trait(SymbolTable, value_if_unregistered=False)
-        and (twice := list(_redefinitions(op)))
-    ):
-        yield from twice
-        return
+def _errors_in(
+    op: Operation, visible: set[SSAValue], verified: set[Hashable], symbols: Mapping[str, Operation]
+) -> Iterator[Diagnostic]:
+    if op.regions and op.has_trait(SymbolTable, value_if_unregistered=False):
+        symbols, twice = _symbols(op)
+        if twice:
+            yield from twice
+            return
     try:
         for position, operand in enumerate(op.operands):
             if operand not in visible:
                 raise VerifyException(f"operand #{position} does not dominate this use")
         _verify_op(op, verified)
+        if type(op) is memref.GetGlobalOp:
+            _verify_global(op, symbols)
     except Exception as error:  # xDSL's verifiers raise all kinds.
         yield about(op, re.sub(r"\s*\n\s*", " ", str(error)).replace(" : i64>", ">") or "is malformed")
         return
@@ -66,7 +68,7 @@ def _errors_in(op: Operation, visible: set[SSAValue], verified: set[Hashable]) -
         for block, values in defined.items():
             inner.difference_update(values[len(block.args) :])
             for child in block.ops:
-                errors = _errors_in(child, inner, verified)
+                errors = _errors_in(child, inner, verified, symbols)
                 # Later errors in a function tend to follow from its first.
                 yield from errors if child.regions and child.has_trait(SymbolTable) else islice(errors, 1)
                 inner.update(child.results)
@@ -91,14 +93,7 @@ def _definitions(block: Block) -> list[SSAValue]:
 def _verify_structure(op: Operation) -> None:
     if op.next_op is not None and op.has_trait(IsTerminator, value_if_unregistered=False):
         raise VerifyException("must be the last operation in its block")
-    if isinstance(op, memref.GetGlobalOp):
-        declared = SymbolTable.lookup_symbol(op, op.name_)
-        if not isinstance(declared, memref.GlobalOp):
-            raise VerifyException(
-                f"'{op.name_.root_reference.data}' does not reference a valid global memref"
-            )
-        require(declared.type == op.memref.type, f"must have its global's type, {show(declared.type)}")
-    elif op.name in ("cf.br", "llvm.br"):
+    if op.name in ("cf.br", "llvm.br"):
         _require_types(op.operand_types, op.successors[0].arg_types)
     elif op.name in ("cf.cond_br", "llvm.cond_br"):
         _require_types(op.operand_types[1:], [t for block in op.successors for t in block.arg_types])
@@ -111,13 +106,22 @@ def _verify_structure(op: Operation) -> None:
     _verify_yields(op)
 
 
-def _redefinitions(table: Operation) -> Iterator[Diagnostic]:
-    seen = set()
+def _verify_global(op: memref.GetGlobalOp, symbols: Mapping[str, Operation]) -> None:
+    declared = symbols.get(name := op.name_.root_reference.data)
+    if not isinstance(declared, memref.GlobalOp) or op.name_.nested_references.data:
+        raise VerifyException(f"'{name}' does not reference a valid global memref")
+    require(declared.type == op.memref.type, lambda: f"must have its global's type, {show(declared.type)}")
+
+
+def _symbols(table: Operation) -> tuple[dict[str, Operation], list[Diagnostic]]:
+    """Each by its name, and an error for each whose name was taken."""
+    symbols: dict[str, Operation] = {}
+    twice = []
     for op in (op for block in table.regions[0].blocks for op in block.ops):
-        if isinstance(name := op.get_attr_or_prop("sym_name"), StringAttr):
-            if name.data in seen:
-                yield about(op, f"is a redefinition of symbol named '{name.data}'")
-            seen.add(name.data)
+        name = op.get_attr_or_prop("sym_name")
+        if isinstance(name, StringAttr) and symbols.setdefault(name.data, op) is not op:
+            twice.append(about(op, f"is a redefinition of symbol named '{name.data}'"))
+    return symbols, twice
 
 
 def _verify_yields(op: Operation) -> None:

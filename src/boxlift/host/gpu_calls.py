@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from boxlift.errors import DriverError, InputError, TensorMapError, UnsupportedError
+from boxlift.errors import DriverError, FaultKind, InputError, KernelFault, TensorMapError, UnsupportedError
 from boxlift.hopper import map_rules
 from boxlift.hopper.arrays import ArrayView
 from boxlift.hopper.limits import TENSOR_MAP_BYTES
@@ -26,6 +26,9 @@ from boxlift.runtime.parameters import Slot, allocate_slots
 
 _PARAMETER = re.compile(r"\.param\b[^,]*?\.[bsuf](\d+)\b[^,\[]*(?:\[(\d+)\])?")
 _LAUNCH = "i64 i64 i64 i64 i64 i64 i32 ptr ptr ptr i64"
+_HOST_MEMORY_NOTE = (
+    "note: the kernel is given memory from memref.alloc; use gpu.alloc, or gpu.host_register it"
+)
 _IDLE = (
     *(f"void mgpu{name} ptr" for name in ("StreamDestroy", "StreamSynchronize", "ModuleUnload")),
     *(f"void mgpu{name} ptr" for name in ("EventDestroy", "EventSynchronize")),
@@ -194,8 +197,20 @@ class GpuCalls:
         # A GPU does not notice an access between the end of an allocation and the next boundary.
         unit = 1 if self._check else ALIGNMENT_BYTES
         allocated = (range(span.start, span.stop + -span.stop % unit) for span in self._allocations.values())
-        start([_as_bytes(span) for span in (*allocated, *self._registered.values())])
+        try:
+            start([_as_bytes(span) for span in (*allocated, *self._registered.values())])
+        except KernelFault as fault:
+            if fault.kind is FaultKind.OUT_OF_BOUNDS and any(map(self._is_out_of_reach, slots)):
+                raise KernelFault(fault.kind, f"{fault.report}\n  {_HOST_MEMORY_NOTE}") from None
+            raise
         self._platform.finish_launch()
+
+    def _is_out_of_reach(self, parameter: Slot) -> bool:
+        """Whether it points into host memory that is not registered."""
+        address = int.from_bytes(parameter.memory, "little")
+        return any(address in span for span in self._host_heap.spans()) and not any(
+            address in span for span in self._registered.values()
+        )
 
 
 def _span(rank: int, descriptor: int, element_bytes: int) -> range:
