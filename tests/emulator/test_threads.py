@@ -1,6 +1,7 @@
 """Control flow, warp instructions, state spaces, atomics and counters."""
 
 import mmap
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -167,6 +168,16 @@ def test_ctas_that_keep_counting_while_they_spin_starve_nobody():
         setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"""
     run(body, cells, grid=200, block=1024, budget=100_000)
     assert cells[1] >= 200
+
+
+def test_the_log_of_global_accesses_stays_small_when_warps_drift_apart():
+    body = """mov.b32 %r0, 0; again: ld.global.u32 %r1, [%at0]; bar.warp.sync -1; add.u64 %at0, %at0, 4096;
+        add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 64; @%p0 bra again;"""
+    tracemalloc.start()
+    run(body, np.zeros(64 * 1024, np.int32), block=1024)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 32 << 20
 
 
 def test_an_allocation_past_four_gigabytes_is_touched_only_where_the_kernel_goes():

@@ -46,7 +46,7 @@ def test_a_copy_lasts_until_the_wait_that_covers_it(path, check):
         cp.async.bulk.wait_group.read 2; cp.async.bulk.wait_group 1;"""
     launch(body, trace=path, check=check)
     title, tracks = read(path)
-    assert title == "test, CTA (0, 0, 0): the axis is logical order, not time"
+    assert title == "The axis is logical order, not time: CTA (0, 0, 0) of test"
     assert list(tracks) == ["warp 0", "warp 1", "mbarrier full+0", "loads", "bulk stores"]
     steps = {each["name"]: each for each in tracks["warp 0"]}
     assert steps["mbarrier.init.shared"]["args"]["by"] == "thread 0"
@@ -117,7 +117,7 @@ def test_a_long_run_keeps_its_end(path, monkeypatch):
         monkeypatch.setattr(module, "MAX_NOTES", 2)
     launch(f"{init(1)} {SYNC} {EXPECT} {LOAD} {wait('full')} {SYNC} {PROXY}", trace=path)
     title, tracks = read(path)
-    assert title.endswith("the start is cut off")
+    assert "its start is cut off" in title
     assert names(tracks["warp 0"]) == ["bar.sync", "fence.proxy.async"]
 
 

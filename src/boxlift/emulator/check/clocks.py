@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,10 +44,35 @@ class Kind(IntEnum):
     """Its writes, as far as another CTA may read them. A release of CTA scope does not pass that on."""
 
 
+class _Runs(NamedTuple):
+    values: Array
+    lengths: Array
+
+    @staticmethod
+    def of(array: Array) -> _Runs:
+        flat = array.ravel()
+        bounds = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [len(flat)]])
+        return _Runs(flat[bounds[:-1]], np.diff(bounds).astype(np.int32))
+
+    def expanded(self) -> Array:
+        return self.values.repeat(self.lengths)
+
+
+class PackedClocks(NamedTuple):
+    """Small enough for a log to keep many, as neighbouring threads mostly know the same."""
+
+    lanes: int
+    rows: _Runs
+    view: _Runs
+    own: _Runs
+
+    def unpacked(self) -> Clocks:
+        own = self.own.expanded()
+        return Clocks(self.lanes, self.rows.expanded().reshape(-1, len(own)), self.view.expanded(), own)
+
+
 @dataclass(frozen=True)
 class Clocks:
-    """Immutable, so that a log can keep it."""
-
     lanes: int
     rows: Array
     view: Array
@@ -59,6 +86,10 @@ class Clocks:
         for kind in (Kind.THREAD, Kind.INIT, Kind.PROGRESS, Kind.VISIBLE):
             own[kind * lanes : (kind + 1) * lanes] = ALWAYS
         return Clocks(lanes, np.zeros((1, len(own)), np.int32), np.zeros(lanes, np.intp), own)
+
+    @cached_property
+    def packed(self) -> PackedClocks:
+        return PackedClocks(self.lanes, _Runs.of(self.rows), _Runs.of(self.view), _Runs.of(self.own))
 
     def span(self, kind: Kind) -> slice:
         return slice(kind * self.lanes, (kind + 1) * self.lanes)

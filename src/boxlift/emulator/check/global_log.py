@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from boxlift.emulator.check.clocks import Clocks, Kind
+from boxlift.emulator.check.clocks import Kind, PackedClocks
 from boxlift.emulator.machine.geometry import Geometry
 from boxlift.emulator.machine.global_memory import Footprint, GlobalMemory
 from boxlift.emulator.ptx.types import Array
@@ -41,7 +41,7 @@ class Entry:
     site: Site
     clusters: Array
     time: int
-    clocks: Clocks
+    clocks: PackedClocks
     agent: Kind | int
     """A kind of column, of which each lane has its own; or one column for all."""
     values: Array | None
@@ -106,6 +106,6 @@ class GlobalLog:
             footprint = earlier.footprint
             if earlier.repeated and not access.strong:
                 del self.entries[earlier]
-        site, clocks = strand.op.site, checker.clocks
+        site, clocks = strand.op.site, checker.clocks.packed
         entry = Entry(footprint, access, site, cohort.clusters, time, clocks, agent, values, bool(earlier))
         self.entries[entry], self._repeats[key] = None, entry

@@ -140,7 +140,10 @@ class _Replay:
         old_clusters, old_lanes = np.divmod(threads, geometry.lanes)
         clusters, lanes = np.divmod(touches.threads, geometry.lanes)
         near = old_clusters == clusters
-        ordered = near & entry.clocks.knows(lanes, earlier.agents(old_lanes), earlier.time)
+        if not len(lanes):
+            return
+        clocks = entry.clocks.unpacked()
+        ordered = near & clocks.knows(lanes, earlier.agents(old_lanes), earlier.time)
         if not ordered.all():
             open_ = ~ordered
             ordered[open_] = self._handovers.order(earlier, threads[open_], entry, touches.threads[open_])
@@ -148,7 +151,7 @@ class _Replay:
             raise self._fault(FaultKind.RACE, earlier, threads[~ordered], entry, touches.only(~ordered))
         if entry.access.asynchronous and not entry.access.writes and earlier.agent is Kind.THREAD:
             proxied = Kind.PROXIED_GLOBAL * geometry.lanes + old_lanes
-            if (wrong := near & ~entry.clocks.knows(lanes, proxied, earlier.time)).any():
+            if (wrong := near & ~clocks.knows(lanes, proxied, earlier.time)).any():
                 raise self._fault(
                     FaultKind.MISSING_FENCE, earlier, threads[wrong], entry, touches.only(wrong)
                 )

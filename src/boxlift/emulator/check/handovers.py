@@ -98,7 +98,8 @@ class Handovers:
         old_clusters, old_lanes = np.divmod(old_threads, self._lanes)
         clusters, lanes = np.divmod(threads, self._lanes)
         # Threads that share a clock ask the same question, unless they have received a signal themselves.
-        askers = self._lanes + entry.clocks.view[lanes]
+        clocks = entry.clocks.unpacked()
+        askers = self._lanes + clocks.view[lanes]
         receivers = [
             cluster * self._lanes + each.lane
             for cluster in np.unique(clusters).tolist()
@@ -109,7 +110,7 @@ class Handovers:
         keys = np.stack([clusters, askers, old_clusters])[:, order]
         for group in np.split(order, np.flatnonzero(np.diff(keys).any(axis=0)) + 1):
             first = group[0]
-            search = self._search(int(clusters[first]), entry.clocks.joined(lanes[group[:1]], entry.time))
+            search = self._search(int(clusters[first]), clocks.joined(lanes[group[:1]], entry.time))
             ordered[group] = search.knows(
                 int(old_clusters[first]), earlier.agents(old_lanes[group]), earlier.time
             )
@@ -142,11 +143,12 @@ class Handovers:
                     break
                 visited.add(key)
                 entry, cluster, lane = self._index.signals[reception.address][position]
-                clock = entry.clocks.joined(np.array([lane]), entry.time)
+                clocks = entry.clocks.unpacked()
+                clock = clocks.joined(np.array([lane]), entry.time)
                 if not (entry.access.releases and reception.acquires):
                     # CUDA's idiom of __threadfence() and a relaxed atomic hands over what the fence covered.
-                    flushed = clock[entry.clocks.span(Kind.FLUSHED)]
-                    clock[entry.clocks.span(Kind.THREAD)] = flushed
+                    flushed = clock[clocks.span(Kind.FLUSHED)]
+                    clock[clocks.span(Kind.THREAD)] = flushed
                     clock *= flushed.any()
                 yield cluster, clock
                 pending += self._received(cluster, clock)

@@ -186,9 +186,10 @@ def _events(grid: Grid, fault: KernelFault | None) -> Iterator[dict[str, Any]]:
     for each in timeline.notes:
         drawing.step(each) if isinstance(each, Step) else drawing.change(each)
     drawing.finish(timeline.now, fault)
-    title = f"{grid.kernel.entry.function.name}, {geometry.name_cta(cluster, rank)}: the axis is {AXIS}"
-    if len(timeline.notes) == MAX_NOTES:
-        title += "; the start is cut off"
+    cut = "; its start is cut off" * (len(timeline.notes) == MAX_NOTES)
+    title = (
+        f"The axis is {AXIS}{cut}: {geometry.name_cta(cluster, rank)} of {grid.kernel.entry.function.name}"
+    )
     yield {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}
     tracks = sorted(drawing.tracks, key=lambda track: (_SECTIONS.index(track[0]), track[1]))
     rows = ((track, row) for track in tracks for row in _rows(drawing.tracks[track]))
