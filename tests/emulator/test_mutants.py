@@ -1,10 +1,14 @@
 """The checker must notice when any fence, wait, barrier or count of a correct kernel is changed."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 
 import boxlift
+from boxlift.plan import matmul
+from boxlift.pytorch import region
 from emulator.harness import aligned
 from emulator.mutation import fields, judge
 from emulator.nvcc import compiled_kernels
@@ -27,6 +31,35 @@ def test_boxlifts_own_kernels(use_tensor_descriptor, least):
         product, _ = function(torch.randn(72, 100), torch.randn(100, 72))
     (launch,) = log.launches
     assert judge(launch.ptx, product.numpy(), HARMLESS, **fields(launch))["caught"] >= least
+
+
+def test_boxlifts_matmul_in_a_cluster(monkeypatch):
+    """Two tiles of three steps each, through a ring of two stages."""
+    every = matmul.block_shapes
+
+    def only(*arguments):
+        shapes = (
+            each for each in every(*arguments) if (each.rows, each.columns, each.cluster) == (128, 128, 2)
+        )
+        return [dataclasses.replace(each, stages=2) for each in shapes]
+
+    monkeypatch.setattr(matmul, "block_shapes", only)
+    monkeypatch.setattr(region, "multiprocessors", lambda _: 2)
+    torch.compiler.reset()
+    function = torch.compile(torch.mm, backend="boxlift", options={"use_tensor_descriptor": True})
+    with boxlift.record() as log:
+        product = function(torch.randn(256, 192).half(), torch.randn(192, 256).half())
+    (launch,) = log.launches
+    harmless = {
+        **HARMLESS,
+        r"remove bar.sync between fence\S* and barrier.cluster": "a cluster barrier follows",
+        r"remove bar.warp.sync between wgmma.wait_group": "the wait itself brings the warp together",
+        r"remove wgmma.fence\S* between mbarrier.try_wait": "a chain needs only its first fence",
+        r".* wgmma.wait_group\S* between wgmma.commit_group\S* and wgmma.wait": "it is a tile's first step",
+    }
+    outcomes = judge(launch.ptx, product.numpy(), harmless, **fields(launch))
+    assert outcomes["caught"] >= 50
+    assert outcomes.total() - outcomes["caught"] <= 7
 
 
 def test_a_cuda_pipeline_has_no_harmless_mutant():
