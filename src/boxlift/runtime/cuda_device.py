@@ -4,14 +4,15 @@ import ctypes
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from boxlift.errors import DriverError
 from boxlift.hopper import limits
 
 JIT_LOG_BYTES = 16384
-ENCODER_ABI_VERSION = 12000
-"""`cuTensorMapEncodeTiled` came with CUDA 12.0. Asking for that version fixes its signature."""
+ABI_VERSION = 12000
+"""`cuTensorMapEncodeTiled` came with CUDA 12.0. Asking for that version fixes the signatures."""
 
 Result = TypeVar("Result")
 
@@ -35,7 +36,9 @@ class Device:
         # The reference is never released: like torch, we keep the context until the process ends.
         self._context = self.call("cuDevicePrimaryCtxRetain", handle)
         self._context_address = int(self._context)
-        self.encode_tiled = self._encoder()
+        self.encode_tiled = self._raw("cuTensorMapEncodeTiled")
+        self.launch_kernel = self._raw("cuLaunchKernelEx")
+        self._get_context = self._raw("cuCtxGetCurrent")
         self._loading = threading.Lock()
         # Nor is a module ever unloaded: a queued launch or a captured graph may still need it.
         self._modules: dict[str, Any] = {}
@@ -66,6 +69,17 @@ class Device:
             return function(*arguments)
         finally:
             self.call("cuCtxPopCurrent")
+
+    def repeated(self, function: Callable[..., int], arguments: tuple[object, ...]) -> Callable[[], int]:
+        """`in_context` for a call that is made again and again, by one thread at a time."""
+        current = ctypes.c_void_p()
+        ask, call = partial(self._get_context, ctypes.byref(current)), partial(function, *arguments)
+        own = self._context_address
+
+        def repeat() -> int:
+            return call() if not ask() and current.value == own else self.in_context(call, ())
+
+        return repeat
 
     def function(self, ptx: str, entry: str) -> Function:
         key = ptx, entry
@@ -113,17 +127,15 @@ class Device:
                 f"but CUDA device {index} is sm_{major}{minor}"
             )
 
-    def _encoder(self) -> Callable[..., int]:
-        """The driver's own `cuTensorMapEncodeTiled`, which must be given ctypes values.
+    def _raw(self, name: str) -> Callable[..., int]:
+        """The driver's own function, which must be given ctypes values.
 
-        cuda-bindings' wrapper will not do: it encodes into a new Python object, which need not have the
-        64-byte alignment that cuda.h demands, and it converts every array again on every call.
+        cuda-bindings' wrappers convert every argument again on every call. Its encoder also writes into a
+        new Python object, which need not have the 64-byte alignment that cuda.h demands.
         """
-        address = self.call("cuGetProcAddress", b"cuTensorMapEncodeTiled", ENCODER_ABI_VERSION, 0)
+        address = self.call("cuGetProcAddress", name.encode(), ABI_VERSION, 0)
         if not address:
-            raise DriverError(
-                "the CUDA driver has no cuTensorMapEncodeTiled; it must be for CUDA 12 or later"
-            )
+            raise DriverError(f"the CUDA driver has no {name}; it must be for CUDA 12 or later")
         return ctypes.CFUNCTYPE(ctypes.c_int)(address)
 
 

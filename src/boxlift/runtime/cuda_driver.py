@@ -37,24 +37,28 @@ class CudaDriver:
         # under 128 KiB, but NVIDIA's notes on driver 595.71.05 (quoted in Triton issue 10442) confine both
         # that bug and the bit's meaning to Blackwell, where sm_90a code never runs.
         device, box, base = self._device, tiled.box, ctypes.c_void_p()
-        arguments = (
-            ctypes.byref(ctypes.c_char.from_buffer(slot.memory)),
-            int(box.data_type),
-            len(tiled.dims),
-            base,
-            _array(ctypes.c_uint64, tiled.dims),
-            _array(ctypes.c_uint64, tiled.stride_bytes),
-            _array(ctypes.c_uint32, box.dims),
-            _array(ctypes.c_uint32, box.steps),
+        modes = (
             INTERLEAVES.index(box.interleave),
             SWIZZLE_SPANS.index(box.swizzle),
             L2_PROMOTIONS.index(box.l2_promotion),
             FILLS.index(box.fill),
         )
+        # In the forms that ctypes passes on without converting them.
+        arguments = (
+            ctypes.byref(ctypes.c_char.from_buffer(slot.memory)),
+            *map(ctypes.c_int.from_param, (int(box.data_type), len(tiled.dims))),
+            base,
+            _array(ctypes.c_uint64, tiled.dims),
+            _array(ctypes.c_uint64, tiled.stride_bytes),
+            _array(ctypes.c_uint32, box.dims),
+            _array(ctypes.c_uint32, box.steps),
+            *map(ctypes.c_int.from_param, modes),
+        )
+        call = device.repeated(device.encode_tiled, arguments)
 
         def encode(address: int) -> None:
             base.value = address
-            if status := device.in_context(device.encode_tiled, arguments):
+            if status := call():
                 detail = f" for {replace(tiled, address=address)}"
                 raise device.failure("cuTensorMapEncodeTiled", status, detail)
 
@@ -96,16 +100,21 @@ class _PreparedLaunch:
         # guess the offsets that ptxas gave to the 64-byte aligned maps.
         self._slots = slots
         self._table = (ctypes.c_void_p * len(slots))(*(slot.address for slot in slots))
-        self._launch = self._device.cuda.cuLaunchKernelEx
-        self._arguments = self._config, function.handle, ctypes.addressof(self._table) if slots else None, 0
+        addresses = (
+            self._config.getPtr(),
+            int(function.handle),
+            ctypes.addressof(self._table) if slots else 0,
+            0,
+        )
+        arguments = tuple(map(ctypes.c_void_p.from_param, addresses))
+        self._launch = self._device.repeated(self._device.launch_kernel, arguments)
 
     def start(self, arrays: Sequence[ArrayView]) -> None:
         stream = self._current_stream()
         if stream != self._stream:
             self._config.hStream = self._device.cuda.CUstream(stream)
             self._stream = stream
-        (status,) = self._device.in_context(self._launch, self._arguments)
-        if status:
+        if status := self._launch():
             raise self._device.failure("cuLaunchKernelEx", status, f"{self._detail}, {self._geometry}")
 
 
@@ -126,4 +135,4 @@ def _launch_config(cuda: Any, geometry: Geometry) -> Any:
 
 def _array(element_type: Any, values: Sequence[int]) -> Any:
     """Never empty: a map of rank 1 has no strides, but cuda.h does not say that null may stand for them."""
-    return (element_type * max(len(values), limits.MAX_TMA_RANK))(*values)
+    return ctypes.byref((element_type * max(len(values), limits.MAX_TMA_RANK))(*values))
