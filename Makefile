@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-ops lint bench gpu-check
+.PHONY: demo test test-ops lint bench gpu-check gpu-bench
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/permuted_multiply.py
@@ -22,11 +22,16 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/emulator.py
 
-# Installs nothing: it runs this checkout with the packages that $(PYTHON) already has.
+# These two install nothing: they run this checkout with the packages that $(PYTHON) already has.
+IN_PLACE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+gpu-bench:
+	$(IN_PLACE) benchmarks/card.py gpu-bench.json
+
 gpu-check: WORKERS = $(shell $(PYTHON) -c "import xdist; print('--numprocesses=6')" 2>/dev/null)
 gpu-check:
-	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -q -rPsf -m gpu --require-gpu $(WORKERS) \
-		tests/runtime tests/host tests/pytorch --ignore tests/pytorch/test_opinfo.py
+	$(IN_PLACE) -m pytest -q -rPsf -m gpu --require-gpu $(WORKERS) \
+		tests/runtime tests/host tests/language tests/pytorch --ignore tests/pytorch/test_opinfo.py
 
 $(INSTALLED): requirements.lock pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ from support.against_eager import random_tensor as rand
 from torch import nn
 
 import boxlift
-from boxlift.pytorch import partition, region
+from boxlift.pytorch import partition, schedule
 
 STAY_WHOLE = ("mm", "convolution", "attention", "nll_loss", "embedding", "native_dropout.", "max_pool")
 
@@ -209,7 +209,7 @@ def test_internal_failure_costs_only_its_own_kernel(stage, monkeypatch):
     def is_reduction(subject):
         return "sum" in subject.name if stage == "rule_for" else subject.kernel.name == "reduction"
 
-    owner = partition if stage == "rule_for" else region
+    owner = partition if stage == "rule_for" else schedule
     real = getattr(owner, stage)
     monkeypatch.setattr(
         owner, stage, lambda first, *rest: 1 / 0 if is_reduction(first) else real(first, *rest)
@@ -228,7 +228,7 @@ def test_internal_failure_costs_only_its_own_kernel(stage, monkeypatch):
 
 
 def test_everything_failing_still_gives_the_result(monkeypatch):
-    monkeypatch.setattr(region, "launcher_for", lambda *_: 1 / 0)
+    monkeypatch.setattr(schedule, "launcher_for", lambda *_: 1 / 0)
 
     def function(x, y):
         return x.mul_(y.t())[1:].softmax(1), y + 1

@@ -8,7 +8,6 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from boxlift.errors import InputError
 from boxlift.pytorch.decompositions import decompositions
 from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.options import parse_options
@@ -24,9 +23,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="boxlift")` calls."""
-    if mode is not None:
-        raise InputError(f"boxlift has no mode {mode!r}: leave `mode` out, and use `options`")
-    return compile_graphs(graph, example_inputs, Execution(parse_options(options or {})))
+    return compile_graphs(graph, example_inputs, Execution(parse_options(options or {}, mode)))
 
 
 def compile_graphs(
@@ -41,13 +38,7 @@ def compile_graphs(
             for node in aten_graph.graph.find_nodes(op="placeholder")
             if type(node.meta.get("desc")).__name__ == "PlainAOTInput"
         }
-        module = partition(aten_graph, execution, user_names, inference=inference)
-
-        def run(arguments: list[Any]) -> Any:
-            return module.forward(arguments)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return boxed(partition(aten_graph, execution, user_names, inference=inference))
 
     compile_with_autograd = aot_autograd(
         fw_compiler=compile_graph,
@@ -57,6 +48,13 @@ def compile_graphs(
     )
     with traced_with(WHOLE):
         return compile_with_autograd(graph, example_inputs)
+
+
+def boxed(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass one list of arguments, and spares each call the hooks of a module."""
+    run = partial(module.forward)
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _user_name(name: str) -> str:

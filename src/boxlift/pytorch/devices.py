@@ -8,6 +8,7 @@ import torch
 
 from boxlift.hopper.limits import COMPUTE_CAPABILITY, H100_SMS
 from boxlift.pytorch.options import Options
+from boxlift.pytorch.stopwatch import CudaStopwatch, Stopwatch
 from boxlift.runtime import Driver, EmulatorDriver
 from boxlift.runtime.torch_streams import driver_on_torch_stream
 
@@ -28,6 +29,11 @@ def multiprocessors(device: torch.device) -> int:
     return (
         torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H100_SMS
     )
+
+
+def stopwatch_for(device: torch.device) -> Stopwatch | None:
+    """None for the emulator, whose time says nothing about a GPU's."""
+    return CudaStopwatch(device) if device.type == "cuda" else None
 
 
 def driver_for(device: torch.device, options: Options) -> Driver:

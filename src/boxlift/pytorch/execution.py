@@ -1,6 +1,7 @@
 """What becomes of a compiled graph's kernels and fallbacks. Explaining a function replaces all of it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from boxlift import runtime
 from boxlift.pytorch import devices
 from boxlift.pytorch.options import Options
 
-Launch = Callable[[runtime.Launcher, list[Any]], None]
+Launch = Callable[[list[Any]], None]
 
 
 class Execution:
@@ -23,9 +24,9 @@ class Execution:
     def __init__(self, options: Options) -> None:
         self.options = options
 
-    def launch_on(self, device: torch.device) -> Launch:
+    def bind(self, launcher: runtime.Launcher, device: torch.device) -> Launch:
         driver = devices.driver_for(device, self.options)
-        return lambda launcher, values: launcher(driver, values)
+        return partial(launcher.__call__, driver)
 
     def lacks_memory(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether the call is one on fake tensors, as a tool that estimates memory makes."""

@@ -36,8 +36,8 @@ class _DryRun(Execution):
         self.address = stand_ins.address
         self.number = lambda _: 0
 
-    def launch_on(self, device: torch.device) -> Launch:
-        def note(launcher: Launcher, _: list[Any]) -> None:
+    def bind(self, launcher: Launcher, device: torch.device) -> Launch:
+        def note(_: list[Any]) -> None:
             if launch := launcher.preview():
                 self.log.launches.append(launch)
 
@@ -55,9 +55,13 @@ def explain(
 ) -> Log:
     if not callable(function):
         raise InputError(f"explain needs a function or a module first, got {type(function).__name__}")
+    if torch.__version__ < (2, 13):  # type: ignore[operator]
+        raise UnsupportedError(f"explain needs torch 2.13 or later, but this is {torch.__version__}")
     parsed, stand_ins = parse_options(options), StandIns()
     function, args, kwargs = stand_ins.of((function, args, kwargs))
-    dry_run = _DryRun(replace(parsed, emulate=parsed.emulate or stand_ins.found_meta), stand_ins)
+    dry_run = _DryRun(
+        replace(parsed, emulate=parsed.emulate or stand_ins.found_meta, autotune=False), stand_ins
+    )
 
     def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         as_on_a_gpu = {_ATTENTION: {torch._C.DispatchKey.AutogradCPU: _attention_without_dropout}}

@@ -13,9 +13,20 @@ from boxlift.plan.methods import PlanOptions
 class Options(PlanOptions):
     emulate: bool = True
     check: bool = True
+    autotune: bool = False
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+_MODES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "default": {},
+    "max-autotune": {"autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+
+def parse_options(given: Mapping[str, Any], mode: str | None = None) -> Options:
+    if mode not in _MODES:
+        raise InputError(f"boxlift has no mode {mode!r}. It has {', '.join(filter(None, _MODES))}.")
     if not isinstance(given, Mapping):
         raise InputError(f"boxlift's options must be a dict, got {given!r}")
     defaults = {field.name: field.default for field in fields(Options)}
@@ -28,4 +39,4 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if not isinstance(value, bool) and value is not defaults[name]:
             allowed = "True, False or None" if defaults[name] is None else "True or False"
             raise InputError(f"boxlift's option {name!r} must be {allowed}, got {value!r}")
-    return Options(**given)
+    return Options(**{**_MODES[mode], **given})

@@ -75,6 +75,9 @@ class RegionGraph:
     def ops(self) -> list[str]:
         return [str(node.target) for node in self._rules]
 
+    def holds(self, name: str) -> bool:
+        return any(node.name == name for node in self._rules)
+
     def position_of(self, name: str) -> int:
         """Among the `ops`, that of the one whose buffer has this name."""
         return [node.name for node in self._rules].index(name)

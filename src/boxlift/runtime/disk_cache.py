@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, shared between processes.
+"""Compiled kernels and the autotuner's choices on disk, shared between processes.
 
 The cache is disposable. Whatever goes wrong with it, the caller compiles again: an entry is used only if it
 is whole, and was written under the same key.
@@ -50,6 +50,13 @@ class DiskCache:
 
     def load(self, key: str) -> tuple[str, Recipe] | None:
         """The PTX and the recipe that were stored under `key`."""
+        entry = self.read(key)
+        return None if entry is None else (entry["ptx"], _decode(entry["recipe"]))
+
+    def store(self, key: str, ptx: str, launch: Recipe) -> None:
+        self.write(key, {"ptx": ptx, "recipe": _encode(launch)})
+
+    def read(self, key: str) -> dict[str, Any] | None:
         path = self._path(key)
         try:
             checksum, _, payload = path.read_bytes().partition(b"\n")
@@ -59,11 +66,10 @@ class DiskCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        entry = json.loads(payload)
-        return entry["ptx"], _decode(entry["recipe"])
+        return dict(json.loads(payload))
 
-    def store(self, key: str, ptx: str, launch: Recipe) -> None:
-        payload = json.dumps({"ptx": ptx, "recipe": _encode(launch)}).encode()
+    def write(self, key: str, entry: dict[str, Any]) -> None:
+        payload = json.dumps(entry).encode()
         path = self._path(key)
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -7,12 +7,14 @@ worker threads of its own, which inherit neither.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from boxlift.runtime.log import Fallback, Launch, Log
 
 open_logs: tuple[Log, ...] = ()
 """Replaced whole, so that a launch can read it without a lock."""
 _replacing = threading.Lock()
+_is_muted = ContextVar("boxlift_unrecorded", default=False)
 
 
 @contextmanager
@@ -32,12 +34,26 @@ def record() -> Iterator[Log]:
             open_logs = tuple(other for other in open_logs if other is not log)
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keeps what this thread does out of every recording."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
+
+
+def _listening() -> tuple[Log, ...]:
+    return () if _is_muted.get() else open_logs
+
+
 def note_launch(launch: Launch) -> None:
-    for log in open_logs:
+    for log in _listening():
         log.launches.append(launch)
 
 
 def note_fallback(op: str, reason: str) -> None:
     """Tells the open recordings that `op` was left to PyTorch."""
-    for log in open_logs:
+    for log in _listening():
         log.fallbacks.append(Fallback(op, reason))

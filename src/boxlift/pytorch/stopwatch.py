@@ -1,0 +1,51 @@
+"""Times work on a GPU."""
+
+import statistics
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+REPEATS = 11
+_FLUSH_BYTES = 256 * 2**20
+"""Clearing this empties L2, and takes the card long enough that the host can queue the work behind it."""
+
+
+class Stopwatch(Protocol):
+    @property
+    def model(self) -> str:
+        """The kind of device. A timing holds for all of that kind."""
+
+    @property
+    def is_free(self) -> bool:
+        """False while nothing may be run for the sake of timing it."""
+
+    def seconds(self, work: Callable[[], object]) -> float: ...
+
+
+class CudaStopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @property
+    def model(self) -> str:
+        return torch.cuda.get_device_name(self._device)
+
+    @property
+    def is_free(self) -> bool:
+        with torch.cuda.device(self._device):
+            return not torch.cuda.is_current_stream_capturing()
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median, by CUDA events, of runs that each start with a cold L2. A first run is not counted."""
+        with torch.cuda.device(self._device):
+            flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
+            events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
+            work()
+            for start, end in events:
+                flush.zero_()
+                start.record()
+                work()
+                end.record()
+            events[-1][1].synchronize()
+            return float(statistics.median(start.elapsed_time(end) for start, end in events)) / 1000

@@ -1,0 +1,146 @@
+"""The autotuner's logic on the emulator, with a scripted clock. The tests marked `gpu` use the real one."""
+
+import pytest
+import torch
+from support.against_eager import check, compile_with_boxlift, only_launch, run_against_eager
+from support.against_eager import random_tensor as rand
+from support.stopwatch import ScriptedStopwatch
+
+import boxlift
+from boxlift.pytorch import devices
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOXLIFT_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    def install(cost, **keywords):
+        stopwatch = ScriptedStopwatch(cost, **keywords)
+        monkeypatch.setattr(devices, "stopwatch_for", lambda _: stopwatch)
+        return stopwatch
+
+    return install
+
+
+def maps(log):
+    return sum(access.method == "tma" for launch in log.launches for access in launch.accesses)
+
+
+def transposing(a, b):
+    return a * b.T
+
+
+def whole(*shape):
+    return torch.randint(-2, 3, shape).half()
+
+
+def test_the_winner_is_kept_for_that_kind_of_gpu_and_that_layout(clock):
+    a, b = rand(64, 96), rand(96, 64)
+    stopwatch = clock(lambda log: 1 + maps(log))
+    assert maps(check(transposing, a, b)) == 3
+    assert not stopwatch.logs
+
+    log = check(transposing, a, b, autotune=True)
+    assert (len(log.launches), maps(log)) == (1, 0)
+    kernels = [only_launch(trial).ptx for trial in stopwatch.logs]
+    assert 2 <= len(kernels) == len(set(kernels))
+
+    stopwatch.logs.clear()
+    assert maps(check(transposing, a, b)) == maps(check(transposing, a, b, autotune=True)) == 0
+    assert not stopwatch.logs
+    assert maps(check(transposing, rand(128, 96), rand(96, 128))) == 3
+    assert maps(check(transposing, a, b, use_tensor_descriptor=True, autotune=True)) == 3
+    stopwatch.model = "Imagined H200"
+    assert maps(check(transposing, a, b)) == 3
+
+
+def test_noise_does_not_unseat_the_planner(clock):
+    clock(lambda log: 1 + maps(log) / 1000)
+    assert maps(check(transposing, rand(64, 96), rand(96, 64), autotune=True)) == 3
+
+
+def test_trials_leave_the_users_tensors_and_random_numbers_alone(clock):
+    def update(x, y, counts):
+        counts.add_(1)
+        return x.mul_(3).add_(y.T).sum(1)
+
+    stopwatch = clock(lambda log: 1 + maps(log))
+    inputs = rand(40, 72).round()[:, 1:-7], rand(64, 40).round(), torch.arange(8)
+    state = torch.get_rng_state()
+    log = run_against_eager(
+        torch.compile(update, backend="boxlift", mode="max-autotune"), update, inputs, "cpu"
+    )
+    assert len(stopwatch.logs) > 1
+    assert len(log.launches) in {len(trial.launches) for trial in stopwatch.logs}
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_nothing_is_timed_while_a_graph_is_captured_or_memory_is_short(clock):
+    def short_of_memory(log):
+        raise torch.OutOfMemoryError
+
+    for keywords in {"cost": None, "is_free": False}, {"cost": short_of_memory}:
+        clock(**keywords)
+        assert maps(check(transposing, rand(64, 96), rand(96, 64), autotune=True)) == 3
+
+
+def test_changing_sizes_are_timed_once_for_each_power_of_two(clock):
+    stopwatch, timed = clock(lambda log: 1.0), []
+    compiled = compile_with_boxlift(torch.neg, dynamic=True, autotune=True)
+    for rows in 200, 232, 248, 600:
+        stopwatch.logs.clear()
+        compiled(rand(rows))
+        timed.append(bool(stopwatch.logs))
+    assert timed == [True, False, False, True]
+
+
+@pytest.mark.parametrize(("pytorch_seconds", "kernels"), [(1e-6, ["pointwise"]), (2e-6, ["matmul"])])
+def test_the_matmul_kernel_is_used_where_it_was_no_slower_than_pytorchs(pytorch_seconds, kernels, clock):
+    def layer(x, weight):
+        return (x @ weight).relu()
+
+    def cost(log):
+        return pytorch_seconds if log.fallbacks else 2e-6 if log.launches[0].block[0] == 384 else 3e-6
+
+    clock(cost)
+    inputs, left = (whole(128, 32), whole(32, 64)), ["aten.mm.default"]
+    assert "no timing" in check(layer, *inputs, fallbacks=left).fallbacks[0].reason
+    for options in {"autotune": True}, {}:
+        log = check(layer, *inputs, fallbacks=left if kernels == ["pointwise"] else [], **options)
+        assert [launch.name for launch in log.launches] == kernels
+        if log.fallbacks:
+            assert "1.0 µs with PyTorch's matmul, and 2.0 µs" in log.fallbacks[0].reason
+        else:
+            assert only_launch(log).block == (384, 1, 1)
+
+
+def test_explain_and_the_emulator_time_nothing(clock):
+    a, b = rand(64, 96), rand(96, 64)
+    assert maps(check(transposing, a, b, autotune=True)) == 3
+    stopwatch = clock(lambda log: 1 + maps(log))
+    assert maps(boxlift.explain(transposing, a, b, options={"autotune": True})) == 3
+    assert not stopwatch.logs
+
+
+@pytest.mark.gpu
+def test_on_the_card():
+    def layer(x, weight, residual):
+        return residual.add_((x @ weight).relu()).T.contiguous()
+
+    inputs = whole(512, 64), whole(64, 256), whole(512, 256)
+    run_against_eager(compile_with_boxlift(layer, autotune=True), layer, inputs, "cuda")
+
+
+@pytest.mark.gpu
+def test_a_compiled_function_is_captured_in_a_cuda_graph():
+    compiled = compile_with_boxlift(transposing, use_tensor_descriptor=True)
+    a, b = rand(64, 96).cuda(), rand(96, 64).cuda()
+    compiled(a, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = compiled(a, b)
+    a.normal_()
+    graph.replay()
+    assert torch.equal(out, a * b.T)
