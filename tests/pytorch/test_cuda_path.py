@@ -1,10 +1,14 @@
 """Generated kernels through the CUDA driver calls, against the stand-in for the driver library."""
 
+from dataclasses import replace
+
+import pytest
 import torch
 from support.against_eager import check, only_launch
 from support.against_eager import random_tensor as rand
 from support.stand_in import on_stand_in
 
+from boxlift.kernels import launchers
 from boxlift.runtime import CudaDriver
 
 
@@ -23,3 +27,14 @@ def test_kernel_launches_on_the_given_stream(cuda, monkeypatch):
     assert [launch.stream for launch in cuda.launches] == [stream]
     assert len(cuda.maps) == 3
     assert not [call for call in cuda.calls if "Synchronize" in call or "Alloc" in call]
+
+
+@on_stand_in
+def test_a_kernel_that_the_driver_refuses_falls_back(cuda, monkeypatch):
+    def damaged(plan, original=launchers.program_for):
+        return replace(original(plan), ptx="no PTX")
+
+    monkeypatch.setattr("boxlift.pytorch.devices.driver_for", lambda *_: CudaDriver(0, lambda: 0))
+    monkeypatch.setattr(launchers, "program_for", damaged)
+    with pytest.warns(RuntimeWarning, match="cuModuleLoadDataEx"):
+        check(torch.neg, rand(8), fallbacks=["aten.neg.default"])

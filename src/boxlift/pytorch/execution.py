@@ -26,6 +26,7 @@ class Execution:
 
     def bind(self, launcher: runtime.Launcher, device: torch.device) -> Launch:
         driver = devices.driver_for(device, self.options)
+        launcher.load(driver)
         return partial(launcher.__call__, driver)
 
     def lacks_memory(self, tensors: Sequence[torch.Tensor]) -> bool:

@@ -89,6 +89,12 @@ class Launcher:
         if recording.open_logs:
             recording.note_launch(self._describe(geometry, memory, counters, values))
 
+    def load(self, driver: Driver) -> None:
+        """Loads the kernel ahead of the first call, so that a driver's refusal comes before any launch."""
+        if self._geometry is not None:
+            frame = _Frame(driver, self._program, self._geometry, self._parameters, self._sources)
+            self._idle_frames[driver].append(frame)
+
     def preview(self) -> Launch | None:
         """What a call on a GPU would record, without the call. None if the grid is empty."""
         return None if self._geometry is None else self._describe(self._geometry, None, None)
