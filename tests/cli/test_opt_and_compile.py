@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support.command import ROOT, boxlift, fails, succeeds
+from support.command import ROOT, boxlift, fails, file_check, succeeds
 
 EXAMPLE = ROOT / "examples" / "swizzled_load.mlir"
 TWICE = "%a = arith.addi %x, %x : i32\n%b = arith.addi %x, %x : i32\n"
@@ -71,6 +71,13 @@ def test_no_pass_takes_one_zero_for_the_other(name):
       %a = arith.constant 0.0 : f32  %b = arith.constant -0.0 : f32
       vector.print %a : f32  vector.print %b : f32  return }"""
     assert succeeds("run", "--device=cpu", "-", stdin=succeeds("opt", f"-{name}", stdin=text)) == "0\n-0\n"
+
+
+def test_linalg_as_loops_computes_the_same():
+    path, run = ROOT / "tests" / "filecheck" / "run" / "expansions.mlir", ("run", "--device=cpu", "-")
+    loops = succeeds("opt", "-convert-linalg-to-loops", "-verify-each", path)
+    assert "linalg." not in loops and loops.count("scf.for") == 2 * (2 + 3)
+    file_check(path, succeeds(*run, stdin=loops))
 
 
 def test_each_part_of_a_split_input_stands_alone_and_keeps_its_lines():
@@ -149,3 +156,15 @@ def test_help_needs_no_compiler():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "compile" in done.stdout and done.stdout.endswith("set()\n")
     assert "--convert-nvgpu-to-nvvm" in succeeds("opt", "--help")
+
+
+@pytest.mark.parametrize("space", [2, 7])
+def test_a_global_in_a_space_that_has_none_is_refused(space):
+    text = f"""gpu.module @m {{
+      llvm.mlir.global internal @g() {{addr_space = {space} : i32}} : i32
+      gpu.func @k(%x: i32) kernel {{
+        %p = llvm.mlir.addressof @g : !llvm.ptr<{space}>
+        llvm.store %x, %p : i32, !llvm.ptr<{space}>
+        gpu.return }} }}"""
+    message = fails("compile", "-", stdin=text)
+    assert message.startswith("<stdin>:4:") and f"addrspace({space}) is not supported" in message

@@ -13,6 +13,7 @@ from boxlift.errors import InputError, UnsupportedError
 from boxlift.lowering.binaries import lower_to_binaries
 from boxlift.lowering.cleanup import canonicalize, reconcile_casts, strip_locations
 from boxlift.lowering.legality import illegalities
+from boxlift.lowering.loops import convert_linalg_to_loops
 from boxlift.lowering.nvgpu_to_nvvm import convert_nvgpu_to_nvvm
 from boxlift.lowering.outlining import outline_kernels
 
@@ -39,6 +40,7 @@ PASSES = {
     "cse": Pass("Merge ops that compute the same value.", cse),
     "reconcile-unrealized-casts": Pass("Drop casts that undo each other, or are unused.", reconcile_casts),
     "strip-debuginfo": Pass("Forget every location.", strip_locations),
+    "convert-linalg-to-loops": Pass("Turn each linalg op into scf.for loops.", convert_linalg_to_loops),
     "gpu-kernel-outlining": Pass("Turn each gpu.launch into a kernel.", _on_module(outline_kernels)),
     "convert-nvgpu-to-nvvm": Pass("Lower nvgpu to NVVM.", convert_nvgpu_to_nvvm, warns=True),
     "gpu-lower-to-nvvm-pipeline": Pass(

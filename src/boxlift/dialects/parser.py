@@ -24,6 +24,7 @@ from xdsl.dialects.builtin import (
     UnrankedMemRefType,
     UnregisteredAttr,
     UnregisteredOp,
+    VectorType,
 )
 from xdsl.dialects.llvm import LLVMPointerType, parse_llvm_type
 from xdsl.ir import Attribute, AttributeInvT, Block, Operation, Region, SSAValue, TypeAttribute
@@ -242,6 +243,13 @@ class MlirParser(Parser):
         elif space is found.memory_space or isinstance(found.memory_space, NoneAttr):
             return found
         return MemRefType(found.element_type, found.shape, layout, space)
+
+    def _parse_vector_attrs(self) -> VectorType:
+        start = self.pos
+        found = super()._parse_vector_attrs()
+        if not found.element_count():
+            self.raise_error("vector types must have positive constant sizes", start)
+        return found
 
     def _parse_unnamed_type(self) -> TypeAttribute | None:
         start = self.pos

@@ -20,6 +20,8 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, ParametrizedAttribute
 from xdsl.printer import Printer
 
+from boxlift.dialects.diagnostics import invalid
+
 _LLVM_CONTAINERS = (llvm.LLVMStructType, llvm.LLVMArrayType, llvm.LLVMFunctionType)
 
 
@@ -53,7 +55,11 @@ class MlirPrinter(Printer):
             generic = self.print_generic_format
             self.print_generic_format |= op.name == "gpu.printf" and not op.operands
             self._implies_type_names = op.name.startswith("nvgpu.") and not generic
-            super().print_op(op)
+            try:
+                super().print_op(op)
+            except (AssertionError, LookupError) as error:
+                # Some of xDSL's ops check an enum only as they print it.
+                raise invalid(op, f"is malformed: one of its properties is out of range ({error})") from None
             self.print_generic_format, self._implies_type_names = generic, False
         if self._locations is not None and not isinstance(op.location, UnknownLoc):
             if self._aliases:

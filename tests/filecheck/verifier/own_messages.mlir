@@ -229,3 +229,13 @@ func.func @f(%x: i32, %y: i64) {
   %1 = arith.extsi %y : i64 to i64
   return
 }
+
+// -----
+
+// expected-error @+1 {{vector types must have positive constant sizes}}
+func.func private @f(!nvgpu.warpgroup.accumulator<fragmented = vector<0x8xf32>>)
+
+// -----
+
+// expected-error @+1 {{'llvm.func' op is malformed}}
+"llvm.func"() <{sym_name = "f", function_type = !llvm.func<void ()>, CConv = #llvm.cconv<ccc>, linkage = #llvm.linkage<external>, visibility_ = 9 : i64}> ({}) : () -> ()

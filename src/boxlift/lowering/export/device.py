@@ -18,7 +18,7 @@ from xdsl.ir import Attribute, Operation
 from boxlift.dialects import gpu, nvgpu
 from boxlift.dialects.diagnostics import invalid
 from boxlift.dialects.printer import show
-from boxlift.dialects.spaces import is_shared
+from boxlift.dialects.spaces import Space, is_shared
 from boxlift.errors import UnsupportedError
 from boxlift.hopper import limits
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
@@ -38,6 +38,10 @@ TRIPLE = "nvptx64-nvidia-cuda"
 _BY_VALUE = (
     f"ptr byval([{limits.TENSOR_MAP_BYTES} x i8]) align {limits.TENSOR_MAP_ALIGNMENT_BYTES} "
     '"nvvm.grid_constant"'
+)
+_STORAGE_POINTERS = (
+    "ptr",
+    *(f"ptr addrspace({space})" for space in (Space.GLOBAL, Space.SHARED, Space.CONSTANT)),
 )
 # The oldest PTX ISA that serves, as major * 10 + minor, and the text that calls for a later one.
 _BASE_PTX_VERSION = 80
@@ -121,6 +125,9 @@ class _DeviceUnit(Unit):
         return function.call(result, f"@{name}", arguments)
 
     def define_storage(self, name: str, pointer: str, content: Value, alignment: int) -> Value:
+        if pointer not in _STORAGE_POINTERS:
+            # LLVM would end the process.
+            raise UnsupportedError(f"a global in {pointer.removeprefix('ptr ')} is not supported")
         if pointer != threads.SHARED:
             space = "addrspace(1)" if pointer == "ptr" else pointer.removeprefix("ptr ")
             self.definitions.append(f"@{name} = internal {space} global {content}, align {alignment}")
