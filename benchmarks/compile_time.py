@@ -116,7 +116,7 @@ def triton_alone(workload: Workload, inputs: Sequence[torch.Tensor], launches: S
     return times["triton"]
 
 
-def inductor_and_triton(workload: Workload, inputs: Sequence[torch.Tensor]) -> float:
+def inductor_and_triton(workload: Workload, inputs: Sequence[torch.Tensor], *, descriptors: bool) -> float:
     graphs = []
 
     def keep(module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Any:
@@ -129,7 +129,7 @@ def inductor_and_triton(workload: Workload, inputs: Sequence[torch.Tensor]) -> f
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty, TORCHINDUCTOR_CACHE_DIR=empty),
-        inductor.imagined_card(),
+        inductor.imagined_card(descriptors=descriptors),
         timed(times, "inductor"),
     ):
         if not inductor.to_cubins(*graphs[0]):
@@ -145,7 +145,8 @@ def measure(workload: Workload) -> dict[str, float]:
         times, launches = ours(workload.fn, inputs)
         times["triton"] = triton_alone(workload, inputs, launches)
         if workload.name in HELD_TO_INDUCTOR:
-            times["inductor"] = inductor_and_triton(workload, inputs)
+            times["inductor"] = inductor_and_triton(workload, inputs, descriptors=True)
+            times["plain inductor"] = inductor_and_triton(workload, inputs, descriptors=False)
         rounds.append(times)
     return {stage: min(times[stage] for times in rounds) for stage in rounds[0]}
 
@@ -170,7 +171,7 @@ def main(pattern: str = "") -> int:
     workloads = [each for each in MEMORY_BOUND if re.search(pattern, each.name)]
     measure(next(each for each in MEMORY_BOUND if each.name == "layer_norm"))
     gc.freeze()
-    print(f"{'CPU milliseconds':24} to ATen  to PTX  ptxas  Triton  ratio  Inductor  ratio  cache hit")
+    print(f"{'CPU milliseconds':24} to ATen  to PTX  ptxas  Triton  ratio  cache hit")
     from_aten, from_dynamo, against_inductor, hits = [], [], {}, []
     for workload in workloads:
         ms = {stage: 1000 * seconds for stage, seconds in measure(workload).items()}
@@ -178,19 +179,20 @@ def main(pattern: str = "") -> int:
         from_aten.append(own / ms["triton"])
         from_dynamo.append((ms["aot"] + own) / ms["triton"])
         hits.append(ms["hit"])
-        theirs = " " * 16
         if "inductor" in ms:
-            against_inductor[workload.name] = (ms["aot"] + own) / ms["inductor"]
-            theirs = f"{ms['inductor']:9.0f} {against_inductor[workload.name]:6.2f}"
+            against_inductor[workload.name] = ms["aot"] + own, ms["inductor"], ms["plain inductor"]
         print(
             f"{workload.name:24} {ms['aot']:7.0f} {ms['plan']:7.0f} {ms['ptxas']:6.0f} {ms['triton']:7.0f} "
-            f"{from_aten[-1]:6.2f} {theirs} {ms['hit']:10.2f}",
+            f"{from_aten[-1]:6.2f} {ms['hit']:10.2f}",
             flush=True,
         )
     met = [verdict("From ATen, over Triton alone", statistics.geometric_mean(from_aten), MOST_OF_TRITON)]
     print(f"From Dynamo's graph, over Triton alone: {statistics.geometric_mean(from_dynamo):.2f}x")
-    for name, ratio in against_inductor.items():
-        met.append(verdict(f"From Dynamo's graph, over Inductor and Triton, {name}", ratio, MOST_OF_INDUCTOR))
+    for name, (own, described, plain) in against_inductor.items():
+        print(f"{name}, from Dynamo's graph: {own:.0f} ms")
+        print(f"  over Inductor's default and Triton ({plain:.0f} ms): {own / plain:.2f}x")
+        what = f"  over Inductor with descriptors and Triton ({described:.0f} ms)"
+        met.append(verdict(what, own / described, MOST_OF_INDUCTOR))
     met.append(verdict("Slowest disk cache hit", max(hits), 1000 * MOST_HIT_SECONDS, " ms"))
     if not pattern:
         inputs = torch.randn(2, 1024, 1024).unbind()

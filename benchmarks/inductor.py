@@ -36,6 +36,12 @@ CARD = SimpleNamespace(
     total_memory=80 * 2**30,
     L2_cache_size=50 * 2**20,
 )
+_WITH_DESCRIPTORS = {
+    "triton.use_tensor_descriptor": True,
+    "assume_aligned_inputs": True,
+    "triton.prefer_nd_tiling": True,
+    "triton.max_tiles": 3,
+}
 _KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)'''", re.DOTALL)
 
 
@@ -44,7 +50,7 @@ class _SourceIsReady(BaseException):
 
 
 @contextmanager
-def imagined_card() -> Iterator[None]:
+def imagined_card(*, descriptors: bool) -> Iterator[None]:
     def answering(value: object) -> Callable[..., object]:
         return lambda *_, **__: value
 
@@ -64,6 +70,7 @@ def imagined_card() -> Iterator[None]:
         mock.patch.multiple(CudaInterface, **interface),
         mock.patch.object(CudaInterface.Worker, "get_device_properties", interface["get_device_properties"]),
         mock.patch("torch._inductor.scheduler.has_triton", answering(True)),
+        mock.patch("torch._inductor.codegen.triton.has_triton_stable_tma_api", answering(True)),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", answering(None)),
         mock.patch("torch.utils._triton.triton_backend", answering(triton.compiler.make_backend(TARGET))),
         mock.patch.object(graph.GraphLowering, "compile_to_module", hand_over),
@@ -71,6 +78,7 @@ def imagined_card() -> Iterator[None]:
         mock.patch.object(joint_graph, "lazy_init", lambda _, trace=joint_graph.lazy_init: trace(None)),
         # Folding constants would allocate on the card.
         config.patch(force_disable_caches=True, compile_threads=1, joint_graph_constant_folding=False),
+        config.patch(_WITH_DESCRIPTORS if descriptors else {}),
     ]
     with ExitStack() as stack:
         for patch in patches:
@@ -79,7 +87,7 @@ def imagined_card() -> Iterator[None]:
 
 
 def to_cubins(module: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]) -> list[bytes]:
-    """`module` comes from Dynamo. Call this within `imagined_card()`."""
+    """`module` comes from Dynamo. Call this within `imagined_card`."""
     for node in module.graph.nodes:
         node.meta.clear()
     with FakeTensorMode(shape_env=ShapeEnv()) as mode:
