@@ -23,6 +23,7 @@ from boxlift.emulator import Counters
 from boxlift.hopper import limits, occupancy
 from boxlift.lowering.ptxas import assemble
 from boxlift.plan.launches import loading_bytes
+from boxlift.plan.sections import Mode
 from boxlift.plan.tile_search import BYTES_IN_FLIGHT
 
 MOST_INSTRUCTIONS_A_BYTE = 0.2
@@ -31,9 +32,6 @@ MOST_TRAFFIC = 1.15
 MOST_TRAFFIC_WITH_BROADCASTS = 2.1
 """Every block reads a broadcast operand again, though mostly from a cache."""
 LEAST_BLOCK_BYTES = 2048
-"""A small tensor has spread far enough once a block loads no more than this, or holds one row."""
-LEAST_TRANSPOSING_BLOCK_BYTES = 16384
-"""A smaller tile of a transpose would collide on the banks."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +107,20 @@ def counters_row(workload: Workload) -> bool:
     )
 
 
+def most_blocks(planned: Any, loaded: int) -> int:
+    """How far a small tensor can usefully spread.
+
+    A row that is held whole stays in one block. A transposing tile cannot shrink without bank conflicts, and
+    a reduction that is not split saves a launch: for those it is enough that one round of loads does it all.
+    """
+    if planned.nest.resident:
+        return min(
+            math.prod(planned.nest.shape[a] for a in planned.section.block_axes), loaded // LEAST_BLOCK_BYTES
+        )
+    is_coarse = planned.section.mode is Mode.LOOP or any(access.crosswise for access in planned.accesses)
+    return loaded // (BYTES_IN_FLIGHT if is_coarse else LEAST_BLOCK_BYTES)
+
+
 def occupancy_row(workload: Workload) -> bool:
     """The first launch is the one that reads the inputs. A second only folds a few partial results."""
     (large, *later), small = planned(workload, LARGE), planned(workload, SMALL)[0]
@@ -116,10 +128,7 @@ def occupancy_row(workload: Workload) -> bool:
     in_flight = blocks * min(map(loading_bytes, large._plan.plan.nests)) / occupancy.MULTIPROCESSORS
     (nest,) = small._plan.plan.nests
     loaded = sum(access.view.bytes for access in nest.accesses if access.streamed and not access.is_store)
-    rows = math.prod(nest.nest.shape[axis] for axis in nest.section.block_axes)
-    transposes = any(access.crosswise for access in nest.accesses)
-    least = LEAST_TRANSPOSING_BLOCK_BYTES if transposes else LEAST_BLOCK_BYTES
-    enough = min(occupancy.MULTIPROCESSORS, loaded // least, rows if nest.nest.resident else math.inf)
+    enough = min(occupancy.MULTIPROCESSORS, most_blocks(nest, loaded))
     failed = {
         "spills": spilled or any(resident_blocks(launch)[2] for launch in later),
         "bytes in flight": in_flight < BYTES_IN_FLIGHT,

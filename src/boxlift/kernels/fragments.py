@@ -4,16 +4,20 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
 from boxlift.kernels.signature import StridedArray, Strides
+from boxlift.language.builder import current
 from boxlift.language.control import either
 from boxlift.language.values import index
 from boxlift.plan import bits
 from boxlift.plan.layouts import SharedLayout, ThreadLayout, Tile
 from boxlift.plan.sections import Edge, Pointer
+
+MAX_MASKED_CHUNKS = 8
+"""An operand in more pieces gets a second copy of its code, without masks, for tiles that need none."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,29 @@ class Position:
     edges: Sequence[Edge]
 
     def may_overhang(self, axis: int) -> bool:
-        return self.tile.shape[axis] > 1 and not self.edges[axis].exact
+        return max(self.edges[axis].filled, 1) < dict(self.tile.cut).get(axis, self.tile.shape[axis])
+
+    def inside(self, layout: ThreadLayout, start: int, axis: int, further: int = 0) -> bl.Value | bool:
+        """Whether, on this axis, the tensor has the element `further` past a thread's register `start`."""
+        reach = self.tile.coordinate(functools.reduce(operator.or_, layout.threads, start), axis) + further
+        if reach < max(self.edges[axis].filled, 1):
+            return True
+        varying, fixed = coordinate(self, layout, start, axis)
+        return varying < self.extents[axis] - (fixed + further)
+
+    def interior(self, axes: Sequence[int]) -> tuple[bl.Value, "Position"] | None:
+        """A test for tiles that hang over on fewer of these axes, and the position as such a tile has it."""
+        tested = [axis for axis in axes if self.may_overhang(axis) and not self.edges[axis].single]
+        if not tested:
+            return None
+        extents = self.tile.shape
+        test = functools.reduce(
+            operator.and_, (self.origin[a] <= self.extents[a] - extents[a] for a in tested)
+        )
+        edges = [
+            replace(edge, filled=extents[a]) if a in tested else edge for a, edge in enumerate(self.edges)
+        ]
+        return test, replace(self, edges=edges)
 
 
 class Fragment:
@@ -53,8 +79,7 @@ class Fragment:
         """The inverse of `gather`."""
         held = self._at.tile.span(self._layout.registers)
         register = {index: register for register, index in enumerate(held)}
-        order = [register[index] for index in self._indices]
-        return [vector.take(order[i : i + self._width]) for i in range(0, len(order), self._width)]
+        return _cut_up(vector, [register[index] for index in self._indices], self._width)
 
     def read_shared(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
         offsets = zip(self._starts, self._shared_offsets(buffer, shared), strict=True)
@@ -72,6 +97,31 @@ class Fragment:
 
     def read_global(self, source: StridedArray, pointer: Pointer) -> list[bl.Value]:
         """Gives zeros outside the tensor, as TMA does."""
+        if (fork := self._fork()) is None:
+            return self._read_global(source, pointer)
+        test, interior = fork
+        vector = either(
+            test,
+            lambda: joined(interior._read_global(source, pointer)),
+            lambda: joined(self._read_global(source, pointer)),
+        )
+        return _cut_up(vector, range(len(self._indices)), self._width)
+
+    def write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
+        if (fork := self._fork()) is None:
+            self._write_global(target, pointer, chunks)
+            return
+        test, interior = fork
+        with bl.when(test):
+            interior._write_global(target, pointer, chunks)
+        with bl.when(~test):
+            self._write_global(target, pointer, chunks)
+
+    def _fork(self) -> "tuple[bl.Value, Fragment] | None":
+        found = self._at.interior(self._axes) if len(self._starts) > MAX_MASKED_CHUNKS else None
+        return found and (found[0], Fragment(found[1], self._layout, self._axes, self._width))
+
+    def _read_global(self, source: StridedArray, pointer: Pointer) -> list[bl.Value]:
         array = source.array
 
         def read(start: int) -> bl.Value:
@@ -91,14 +141,13 @@ class Fragment:
 
         return [read(start) for start in self._starts]
 
-    def write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
+    def _write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
         for start, chunk in zip(self._starts, chunks, strict=True):
             offset = self._global_offset(target, start)
             whole = self._inside(start, self._width - 1 if pointer.ragged else 0, writing=True)
             with bl.when(whole):
                 target.array.store(offset, chunk)
-            if pointer.ragged:
-                assert isinstance(whole, bl.Value)
+            if pointer.ragged and isinstance(whole, bl.Value):
                 with bl.when(~whole & self._inside(start, writing=True)):
                     for i in range(self._width - 1):
                         with bl.when(self._inside(start, i)):
@@ -136,9 +185,9 @@ class Fragment:
         conditions = [self._takes_part(writing=writing), self._before_cut(start)]
         for axis in self._axes:
             if self._at.may_overhang(axis):
-                varying, fixed = coordinate(self._at, self._layout, start, axis)
-                fixed += further * (axis == self._axes[-1])
-                conditions.append(varying < self._at.extents[axis] - fixed)
+                conditions.append(
+                    self._at.inside(self._layout, start, axis, further * (axis == self._axes[-1]))
+                )
         return _all(conditions)
 
     def _global_offset(self, operand: StridedArray, start: int) -> bl.Value:
@@ -157,6 +206,10 @@ def joined(vectors: Sequence[bl.Value]) -> bl.Value:
     """Vectors of one length, end to end. Their count is made up to a power of two, which joins pairwise."""
     padding = [vectors[-1]] * (bits.round_up(len(vectors)) - len(vectors))
     return bl.concatenate([*vectors, *padding]).take(range(len(vectors) * (vectors[0].lanes or 1)))
+
+
+def _cut_up(vector: bl.Value, lanes: Sequence[int], width: int) -> list[bl.Value]:
+    return [vector.take(lanes[i : i + width]) for i in range(0, len(lanes), width)]
 
 
 def counter_values(at: Position, layout: ThreadLayout, axes: Sequence[int], strides: Strides) -> bl.Value:
@@ -191,6 +244,15 @@ def _all(conditions: Iterable[bl.Value | bool]) -> bl.Value | bool:
 
 def linear(thread: bl.Value, columns: Sequence[int], constant: int) -> tuple[bl.Value, int]:
     """`image(columns, thread) ^ constant`, as a value plus a number that an instruction can carry."""
+    known, key = current().scope.known, (thread.ssa, *columns, "linear")
+    if key not in known:
+        known[key] = _image(thread, columns).ssa
+    touched = functools.reduce(operator.or_, columns, 0)
+    return bl.Value(known[key], thread.element) ^ (constant & touched), constant & ~touched
+
+
+def _image(thread: bl.Value, columns: Sequence[int]) -> bl.Value:
+    """The bits that move equally far move together."""
     masks_by_shift: dict[int, int] = defaultdict(int)
     for source, column in enumerate(columns):
         for target in range(column.bit_length()):
@@ -200,6 +262,4 @@ def linear(thread: bl.Value, columns: Sequence[int], constant: int) -> tuple[bl.
         (thread & mask) << shift if shift >= 0 else (thread & mask) >> -shift
         for shift, mask in masks_by_shift.items()
     ]
-    varying = functools.reduce(operator.xor, parts) if parts else bl.constant(0, thread.element)
-    touched = functools.reduce(operator.or_, columns, 0)
-    return varying ^ (constant & touched), constant & ~touched
+    return functools.reduce(operator.xor, parts) if parts else bl.constant(0, thread.element)

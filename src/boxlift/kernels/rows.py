@@ -12,9 +12,9 @@ from itertools import chain
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import MAX_ACCESS_BYTES
-from boxlift.kernels.fragments import Position, coordinate, linear
+from boxlift.kernels.fragments import Position, linear
 from boxlift.language.tiles import flat
-from boxlift.language.values import index
+from boxlift.language.values import as_value, index
 from boxlift.plan import bits
 from boxlift.plan.formula import Op, identity
 from boxlift.plan.layouts import LANE_BITS, ThreadLayout, Tile
@@ -117,8 +117,7 @@ class Rows:
     def _inside(self, at: Position, axis: int, held: Sequence[int]) -> bl.Value:
         own = at.tile.mask([axis])
         places = {start: place for place, start in enumerate(dict.fromkeys(index & own for index in held))}
-        corners = (coordinate(at, self._whole, start, axis) for start in places)
-        conditions = bl.concatenate([varying < at.extents[axis] - fixed for varying, fixed in corners])
+        conditions = bl.concatenate([as_value(at.inside(self._whole, start, axis)) for start in places])
         return conditions.take([places[index & own] for index in held])
 
 

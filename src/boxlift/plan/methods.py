@@ -13,6 +13,8 @@ from boxlift.plan.tuning import UNTUNED, Tuning
 
 STREAMED_BYTES = 1 << 20
 """By default, an operand that needs no transpose uses TMA from this size on."""
+TINY_BYTES = 4096
+"""Below this size a transposed one takes pointers too."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def choose_method(
         return Choice(True, "legal, and use_tensor_descriptor is True")
     if tuning.tma is not None:
         return Choice(tuning.tma, "the autotuner's choice")
+    if (size := typical(access.view.bytes)) < TINY_BYTES and exchanging and access.streamed:
+        return Choice(False, f"{size} bytes are too few to repay a descriptor")
     if access.crosswise:
         return Choice(True, "transposed, so its tile is swizzled on the way")
     if access.per_row:
@@ -123,7 +127,7 @@ def choose_method(
         return Choice(False, "broadcast, so pointer loads find it in the cache")
     if exchanging:
         return Choice(True, "its tile meets a transposed one in shared memory")
-    if (size := typical(access.view.bytes)) >= STREAMED_BYTES:
+    if size >= STREAMED_BYTES:
         return Choice(True, "large and streamed")
     return Choice(False, f"{size} bytes are too few to repay a descriptor")
 

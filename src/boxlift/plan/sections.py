@@ -91,8 +91,8 @@ class Edge:
 
     single: bool
     """One tile covers the axis."""
-    exact: bool
-    """No tile hangs over the end, so nothing is masked."""
+    filled: int
+    """Every tile has at least this many of its coordinates inside the tensor, and those need no mask."""
     granule: int
     """The length is a multiple of this, so that so many neighbours share one mask."""
 
@@ -189,7 +189,7 @@ def plan_section(nest: Nest, options: PlanOptions, tuning: Tuning = UNTUNED) -> 
 
     operands = tuple(map(planned, nest.operands))
     mode = Mode.LOOP if nest.reduced and not nest.resident else Mode.ONE_TILE
-    edges = tuple(_edge(nest, axis, tiling, routes) for axis in range(len(nest.shape)))
+    edges = tuple(_edge(nest, axis, tiling, layout, routes) for axis in range(len(nest.shape)))
     stages = _stages(accesses, transfers) if mode is Mode.LOOP else 1
     formula, stores = with_shortcuts(nest.formula), tuple(remaining)
     section = Section(tiling.tile, layout, operands, formula, stores, nest.reduced, mode, edges, stages)
@@ -215,11 +215,15 @@ def _held_width(access: Access, tiling: Tiling) -> int:
     return min(held, limits.MAX_ACCESS_BYTES // access.view.element.bytes)
 
 
+def _is_held_in_pieces(access: Access, tiling: Tiling) -> bool:
+    """Whether a thread's neighbours take more than one access, as f32 weights beside bf16 rows do."""
+    return bool(access.axes) and tiling.vectors.get(access.axes[-1], 1) > _held_width(access, tiling)
+
+
 def _pointer_route(access: Access, tiling: Tiling, exchanging: bool) -> Route:
     """An operand goes straight to registers only where the computing threads would coalesce on it."""
     if access.per_row:
-        held = tiling.vectors.get(access.axes[-1], 1) if access.axes else 1
-        return Route.STAGED if access.is_store and held > _held_width(access, tiling) else Route.DIRECT
+        return Route.STAGED if access.is_store and _is_held_in_pieces(access, tiling) else Route.DIRECT
     if exchanging:
         return Route.STAGED if access.streamed else Route.DIRECT
     return Route.STAGED if access.pointer_width < _held_width(access, tiling) else Route.DIRECT
@@ -298,13 +302,17 @@ def _moved_width(access: Access, route: Route, tiling: Tiling) -> int:
     return min(access.pointer_width, most)
 
 
+def _thread_span(tile: Tile, layout: ThreadLayout, axis: int) -> int:
+    """The stretch of an axis that all threads cover with one access each, and at least the widest access."""
+    spans = (2 * bits.round_down(tile.coordinate(step, axis)) for step in layout.threads)
+    return max([limits.MAX_ACCESS_BYTES, *spans])
+
+
 def _cut_to_rows(nest: Nest, tiling: Tiling, layout: ThreadLayout) -> Tile:
     """Drops the registers that lie past the end of a whole row in every thread."""
     tile, cut = tiling.tile, []
     for axis in nest.reduced if nest.resident else ():
-        spans = (2 * bits.round_down(tile.coordinate(step, axis)) for step in layout.threads)
-        unit = max([limits.MAX_ACCESS_BYTES, *spans])
-        size = nest.shape[axis]
+        size, unit = nest.shape[axis], _thread_span(tile, layout, axis)
         if not isinstance(size, Varying) and (bound := size + -size % unit) < tile.shape[axis]:
             cut.append((axis, bound))
     return Tile(tile.shape, tuple(cut))
@@ -315,23 +323,27 @@ def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling
     shared = pointer = None
     if route is not Route.DIRECT:
         stacking = row_factor if route is Route.TMA else 1
-        shared = shared_layout(
-            tiling.tile, access.axes, element.bytes, swizzle=access.crosswise, row_factor=stacking
-        )
+        # Lanes that lie more than one access apart would meet on half of the banks.
+        swizzle = access.crosswise or (route is Route.STAGED and _is_held_in_pieces(access, tiling))
+        shared = shared_layout(tiling.tile, access.axes, element.bytes, swizzle=swizzle, row_factor=stacking)
     if route is not Route.TMA:
         width = _moved_width(access, route, tiling)
         pointer = Pointer(movers, width, access.strides[-1] == 1, row_factor % width != 0)
     return Transfer(element, access.axes, route, _held_width(access, tiling), shared, pointer)
 
 
-def _edge(nest: Nest, axis: int, tiling: Tiling, routes: Sequence[Route]) -> Edge:
+def _edge(nest: Nest, axis: int, tiling: Tiling, layout: ThreadLayout, routes: Sequence[Route]) -> Edge:
     """It assumes nothing that would leave the code as it is, so that more shapes share a kernel."""
     size, extent = nest.shape[axis], dict(tiling.tile.cut).get(axis, tiling.tile.shape[axis])
     masks = axis in nest.reduced or any(route is not Route.TMA for route in routes)
     vector = tiling.vectors.get(axis, 1)
+    single = not isinstance(size, Varying) and size <= extent
+    filled = 0 if factor(size) % extent else extent
+    if single:
+        filled = max(filled, size - size % _thread_span(tiling.tile, layout, axis))
     return Edge(
-        single=not isinstance(size, Varying) and size <= extent,
-        exact=masks and not factor(size) % extent,
+        single=single,
+        filled=filled if masks else 0,
         granule=vector if axis in nest.reduced and not factor(size) % vector else 1,
     )
 
