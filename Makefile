@@ -20,7 +20,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/emulator.py
+	@missed=0; for name in kernels compile_time launch emulator; do \
+		echo "benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || missed=1; echo; \
+	done; exit $$missed
 
 # These two install nothing: they run this checkout with the packages that $(PYTHON) already has.
 IN_PLACE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)

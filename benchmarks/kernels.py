@@ -61,7 +61,7 @@ def count(workload: Workload) -> Counted:
 
 def planned(workload: Workload, scale: int) -> list[Any]:
     with torch.device("meta"):
-        inputs = [tensor.detach() for tensor in workload.make(scale)]
+        inputs = workload.make(scale)
     return boxlift.explain(workload.fn, *inputs).launches
 
 

@@ -101,3 +101,26 @@ def test_layer_norm_stays_within_its_counts():
 )
 def test_small_tensor_spreads_over_the_chip(function):
     assert check(function, torch.randn(160, 512)).launches[0].grid[0] >= H100_SMS
+
+
+def test_four_kernels_serve_every_softmax_row_up_to_4096():
+    compiled = compile_with_boxlift(lambda x: x.softmax(-1), dynamic=True)
+    with boxlift.record() as log:
+        for length in 128, 8, 77, 500, 513, 1024, 1025, 4095, 4096:
+            x = torch.randn(3, length)
+            torch.testing.assert_close(compiled(x), x.softmax(-1))
+    assert len({launch.ptx for launch in log.launches}) <= 4
+
+
+def test_tiny_transpose_goes_by_pointer():
+    def methods(size):
+        launch = only_launch(check(lambda x: x.T.contiguous(), torch.randn(size, size)))
+        return {access.method for access in launch.accesses}
+
+    assert (methods(16), methods(32)) == ({"pointer"}, {"tma"})
+
+
+def test_f32_weights_beside_16_bit_rows_do_not_collide_on_the_banks():
+    x, weight = random_tensor(512, 1024, dtype=torch.int16), random_tensor(1024, dtype=torch.int32)
+    counters = only_launch(check(lambda x, w: (x * w).short(), x, weight)).counters
+    assert counters.shared_passes == counters.shared_ideal_passes

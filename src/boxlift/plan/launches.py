@@ -1,7 +1,7 @@
 """Plans the launches of a stage: axis orders, which reductions are split, and what shares a kernel.
 
-A `KernelPlan` holds no size, stride or address, so one compiled kernel serves every call with the same
-plan. The rest of a `LaunchPlan` becomes that kernel's arguments.
+A `KernelPlan` holds no stride or address, and little of the sizes, so one compiled kernel serves every call
+with the same plan. The rest of a `LaunchPlan` becomes that kernel's arguments.
 """
 
 import math
@@ -25,6 +25,8 @@ BUSY_BLOCKS = 2 * limits.H100_SMS
 SPLIT_BLOCKS = 8 * limits.H100_SMS
 """The most blocks that a split makes."""
 MIN_SPLIT_STEPS = 4
+MIN_VARYING_STEPS_TO_SPLIT = 16
+"""With changing sizes, a split also costs two more kernels to compile."""
 _SCALAR_PARAMETER_BYTES = 8
 
 
@@ -128,12 +130,15 @@ def _splits(planned: PlannedNest) -> int:
     counts = [-(-int(size) // extent) for size, extent in zip(nest.shape, tile.shape, strict=True)]
     steps = math.prod(counts[axis] for axis in nest.reduced)
     blocks = math.prod(counts) // steps
+    varies = any(isinstance(size, Varying) for size in nest.shape)
+    if varies and steps < MIN_VARYING_STEPS_TO_SPLIT:
+        return 1
     if blocks >= BUSY_BLOCKS and blocks * loading_bytes(planned) >= limits.H100_SMS * BYTES_IN_FLIGHT:
         return 1
     # All blocks run at once, so that none is left to finish alone. The mbarriers take one more kilobyte.
     shared_bytes = 1024 + section.stages * sum(t.shared.bytes for t in section.transfers if t.shared)
     most = min(occupancy.resident_ctas(section.layout.thread_count, shared_bytes), SPLIT_BLOCKS) // blocks
-    to_spread = 1 if any(isinstance(size, Varying) for size in nest.shape) else -(-limits.H100_SMS // blocks)
+    to_spread = 1 if varies else -(-limits.H100_SMS // blocks)
     share = max(-(-steps // max(most, 1)), min(MIN_SPLIT_STEPS, steps // to_spread), 1)
     return -(-steps // share)
 

@@ -99,7 +99,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Section:
-    """The code for one nest. It holds no size, stride or address."""
+    """The code for one nest. It holds no stride or address, and of the sizes only `edges` and the tile."""
 
     tile: Tile
     layout: ThreadLayout

@@ -7,7 +7,10 @@ import math
 from boxlift.plan import bits
 
 MIN_VARYING_CEILING = 16
-MIN_VARYING_ROW = 128
+MIN_VARYING_ROW = 512
+"""With the growth below, two tiles then serve every row of up to 4,096 elements."""
+MIN_VARYING_PART_OF_ROW = 128
+"""Of one axis, where a row has several."""
 VARYING_ROW_GROWTH = 8
 """A row that outgrows its tile gets one this much larger, so that few kernels serve all lengths."""
 
@@ -74,9 +77,10 @@ def ceiling(size: int) -> int:
     return bits.round_up(max(size.typical, MIN_VARYING_CEILING) if isinstance(size, Varying) else size)
 
 
-def covering(size: int) -> int:
+def covering(size: int, *, is_whole_row: bool) -> int:
     """A tile extent that holds the whole axis."""
-    extent = max(ceiling(size), MIN_VARYING_ROW) if isinstance(size, Varying) else ceiling(size)
+    least = MIN_VARYING_ROW if is_whole_row else MIN_VARYING_PART_OF_ROW
+    extent = max(ceiling(size), least) if isinstance(size, Varying) else ceiling(size)
     while extent < size:
         extent *= VARYING_ROW_GROWTH
     return extent

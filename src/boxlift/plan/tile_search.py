@@ -176,7 +176,7 @@ def _least_tile(
                 sector = min(limits.SECTOR_BYTES // element_bytes, ceiling(nest.shape[axis]))
                 tile[axis] = max(tile[axis], sector)
     for axis in nest.reduced if resident else ():
-        tile[axis] = max(tile[axis], covering(nest.shape[axis]))
+        tile[axis] = max(tile[axis], covering(nest.shape[axis], is_whole_row=len(nest.reduced) == 1))
     return tile
 
 
