@@ -1,42 +1,29 @@
 """Each rule of the checker: a kernel that breaks it, and a near miss that must pass."""
 
-import numpy as np
 import pytest
 
 from boxlift import KernelFault
-from emulator.harness import aligned, run, wait
-
-TOP = ".shared .align 8 .b64 full; .shared .align 8 .b64 empty;"
-# %r1 is the thread's own word of shared memory, %r2 its neighbour's, and %r3 one of the other warp.
-SETUP = """mad.lo.u32 %r1, %t, 4, %s; xor.b32 %r2, %r1, 4; xor.b32 %r3, %r1, 128;
-    setp.lt.u32 %p7, %t, 32; setp.eq.u32 %p6, %t, 32; mov.b32 %r0, 0;"""
-WRITE, READ_NEAR, READ_FAR = (
-    "st.shared.u32 [%r1], %t;",
-    "ld.shared.u32 %r0, [%r2];",
-    "ld.shared.u32 %r0, [%r3];",
+from emulator.harness import run, wait
+from emulator.pieces import (
+    ARRIVE,
+    COMMIT,
+    DRAIN,
+    EXPECT,
+    INVAL,
+    LOAD,
+    LOADED,
+    OUTPUT,
+    PROXY,
+    READ_FAR,
+    READ_NEAR,
+    SETUP,
+    STORE,
+    SYNC,
+    WRITE,
+    init,
+    launch,
 )
-SYNC, PROXY, OUTPUT = "bar.sync 0;", "fence.proxy.async;", "st.global.u32 [%at0], %r0;"
-LOAD = "@%w0 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%s], [%a1], 256, [full];"
-EXPECT = "@%w0 mbarrier.arrive.expect_tx.shared.b64 _, [full], 256;"
-STORE = "mad.wide.u32 %d7, %c, 256, %a0; @%w0 cp.async.bulk.global.shared::cta.bulk_group [%d7], [%s], 256;"
-COMMIT, DRAIN = "cp.async.bulk.commit_group;", "cp.async.bulk.wait_group.read 0;"
-ARRIVE = "mbarrier.arrive.shared.b64 _, [full];"
-INVAL = "@%w0 mbarrier.inval.shared.b64 [full];"
-CLUSTER = "barrier.cluster.arrive; barrier.cluster.wait;"
-REMOTE = "mov.u32 %r9, %cluster_ctarank; xor.b32 %r9, %r9, 1; mapa.shared::cluster.u32 %r4, %r1, %r9;"
-REMOTE_BARRIER = f"{REMOTE} mov.u32 %r5, full; mapa.shared::cluster.u32 %r5, %r5, %r9;"
-
-
-def init(count):
-    return f"@%w0 mbarrier.init.shared.b64 [full], {count};"
-
-
-LOADED = f"{init(1)} {SYNC} {EXPECT} {LOAD} {wait('full')}"
-# CTA 0 writes its elements and raises a flag. CTA 1 waits for the flag and reads them.
-HAND_OVER = """setp.eq.u32 %p0, %c, 0; @!%p0 bra consume; st.global.u32 [%at0], 1; {} exit;
-    consume: @!%w0 bra go; spin: ld.{}.gpu.u32 %r0, [%a1]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;
-    go: {} ld.global.u32 %r0, [%at0+-256];"""
-RELEASE = "@%w0 st.release.gpu.u32 [%a1], 1;"
+from emulator.rules_between_ctas import CLUSTER_RULES, GLOBAL_RULES
 
 # By name: the report, the kernel with a hole in it, what makes it wrong, and what makes it right.
 RULES = {
@@ -369,127 +356,8 @@ RULES = {
         "0",
         "4",
     ),
-    "a grid barrier": (
-        "race: a read of global",
-        f"""{OUTPUT} {SYNC} @!%w0 bra go; mov.u32 %r4, %envreg2; mov.u32 %r5, %envreg1;
-        mov.b64 %d0, {{%r4, %r5}}; red.release.gpu.add.u32 [%d0+4], 1;
-        spin: ld.acquire.gpu.u32 %r0, [%d0+4]; setp.lt.u32 %p0, %r0, 2; @%p0 bra spin;
-        go: ? xor.b32 %r4, %g, 64; mad.wide.u32 %d0, %r4, 4, %a0; ld.global.u32 %r0, [%d0];""",
-        "",
-        SYNC,
-    ),
-    "two CTAs write": ("race: a write of global.* of argument 0", "@%w0 st.global.u32 [%a0], ?;", "%c", "7"),
-    "a CTA reads another's": (
-        "race: a (read|write) of global",
-        f"{OUTPUT} xor.b32 %r4, %g, ?; mad.wide.u32 %d0, %r4, 4, %a0; ld.global.u32 %r0, [%d0];",
-        "64",
-        "0",
-    ),
-    "atomics of a narrow scope": ("race: a write of global", "red.?.global.add.u32 [%a0], 1;", "cta", "gpu"),
-    "no release": (
-        "race: a read of global",
-        HAND_OVER.format(f"{SYNC} @%w0 st.?.gpu.u32 [%a1], 1;", "acquire", SYNC),
-        "relaxed",
-        "release",
-    ),
-    "no acquire": (
-        "race: a read of global",
-        HAND_OVER.format(f"{SYNC} {RELEASE}", "?", SYNC),
-        "relaxed",
-        "acquire",
-    ),
-    "a fence as the acquire": (
-        "race: a read of global",
-        HAND_OVER.format(f"{SYNC} {RELEASE}", "relaxed", f"? {SYNC}"),
-        "",
-        "fence.acq_rel.gpu;",
-    ),
-    "no barrier before the release": (
-        "race: a read of global",
-        HAND_OVER.format(f"? {RELEASE}", "acquire", SYNC),
-        "",
-        SYNC,
-    ),
-    "no barrier after the acquire": (
-        "race: a read of global",
-        HAND_OVER.format(f"{SYNC} {RELEASE}", "acquire", "?"),
-        "",
-        SYNC,
-    ),
-    "threadfence": (
-        "race: a read of global",
-        HAND_OVER.format(f"? {SYNC} @%w0 red.global.add.u32 [%a1], 1;", "relaxed", SYNC),
-        "membar.cta;",
-        "membar.gl;",
-    ),
-    "reading back a bulk store": (
-        "(?s)race: a read of global.*without .read",
-        f"{WRITE} {PROXY} {SYNC} {STORE} {COMMIT} cp.async.bulk.wait_group? 0; {SYNC} "
-        "ld.global.u32 %r0, [%at0];",
-        ".read",
-        "",
-    ),
-    "copying what threads wrote": (
-        "missing-fence: a copy reads",
-        f"mad.wide.u32 %a1, %c, 256, %a0; {OUTPUT} fence.proxy.async.?; {LOADED}",
-        "shared::cta",
-        "global",
-    ),
+    **GLOBAL_RULES,
 }
-CLUSTER_RULES = {
-    "before the start": (
-        "race: .* known to have started",
-        f"{REMOTE} ? st.shared::cluster.u32 [%r4], 0; {CLUSTER}",
-        SYNC,
-        CLUSTER,
-    ),
-    "after the end": (
-        "race: .* another CTA may still",
-        f"{REMOTE} {CLUSTER} st.shared::cluster.u32 [%r4], 0; ?",
-        SYNC,
-        CLUSTER,
-    ),
-    "a relaxed arrival": (
-        "race: a read",
-        f"{REMOTE} {WRITE} barrier.cluster.arrive.?; barrier.cluster.wait; ld.shared::cluster.u32 %r0, "
-        f"[%r4]; {CLUSTER}",
-        "relaxed",
-        "release",
-    ),
-    "an unfenced init": (
-        "race: .* before it is initialized",
-        f"""{REMOTE_BARRIER} {init(64)} ? {SYNC} barrier.cluster.arrive.relaxed; barrier.cluster.wait;
-        mbarrier.arrive.shared::cluster.b64 _, [%r5]; {wait("full")}""",
-        "",
-        "fence.mbarrier_init.release.cluster;",
-    ),
-    "a release that stays in its CTA": (
-        "race: .* an arrival of CTA scope",
-        f"""{REMOTE_BARRIER} {init(64)} {CLUSTER} st.shared::cluster.u32 [%r4], %t;
-        mbarrier.arrive.release.?.shared::cluster.b64 _, [%r5]; {wait("full")} {READ_FAR} {CLUSTER}""",
-        "cta",
-        "cluster",
-    ),
-    "a cluster fence before such a release": (
-        "race: .* an arrival of CTA scope",
-        f"""{REMOTE_BARRIER} {init(64)} {CLUSTER} st.shared::cluster.u32 [%r4], %t; fence.acq_rel.?;
-        mbarrier.arrive.shared::cluster.b64 _, [%r5]; {wait("full")} {READ_FAR} {CLUSTER}""",
-        "cta",
-        "cluster",
-    ),
-    "a remote wait": (
-        "barrier-misuse: .* own CTA",
-        f"{REMOTE_BARRIER} {init(1)} {CLUSTER} mov.u32 %r6, full; "
-        "mbarrier.test_wait.parity.shared.b64 %p0, [?], 1;",
-        "%r5",
-        "%r6",
-    ),
-}
-
-
-def launch(body, **options):
-    arrays = aligned(np.zeros(128, np.int32)), aligned(np.zeros(128, np.int32))
-    return run(f"{SETUP}\n{body}", *arrays, grid=2, block=64, top=TOP, **options)
 
 
 @pytest.mark.parametrize("name", RULES | CLUSTER_RULES)
@@ -523,68 +391,3 @@ def test_unchecked_runs_stop_only_for_what_stops_a_gpu():
         "a count out of range",
         "too many arrivals",
     }
-
-
-def test_a_report_names_both_accesses_by_source_line():
-    body = f".loc 1 10 5\n{WRITE}\n.loc 1 30 1\n.loc 2 4 9, function_name name, inlined_at 1 30 1\n{READ_FAR}"
-    top = '.file 1 "tile.cu"\n.file 2 "helpers.h"\n.section .debug_str { name: .b8 0 }'
-    with pytest.raises(KernelFault) as caught:
-        run(f"{SETUP}\n{body}", block=64, top=top)
-    assert str(caught.value).splitlines() == [
-        "race: a read of smem+128 in shared memory is not ordered after an earlier write",
-        "  --> helpers.h:4:9, inlined at tile.cu:30:1 (PTX line 21)",
-        "      ld.shared.u32 %r0, [%r3]",
-        "      by threads 0-63 of CTA (0, 0, 0)",
-        "  --> tile.cu:10:5 (PTX line 18)",
-        "      st.shared.u32 [%r1], %t",
-        "      the earlier write, by thread 32 of CTA (0, 0, 0)",
-        "  fix: put a barrier between the two: bar.sync, bar.warp.sync within a warp, or an mbarrier",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("symbol", "name"),
-    [("_ZZ5scalePfE4tile", "tile"), ("_ZZ1kILi4EEvvE2s2_0", "s2"), ("_ZN3lib4smemE", "smem"), ("a1b", "a1b")],
-)
-def test_a_report_gives_a_variable_its_name_in_the_source(symbol, name):
-    with pytest.raises(KernelFault, match=rf"a write of {name}\+0"):
-        run(f"st.shared.u32 [{symbol}], %t;", top=f".shared .b32 {symbol};")
-
-
-def test_a_fault_in_one_cta_of_many_names_it():
-    with pytest.raises(KernelFault, match=r"thread 5 of CTA \(700, 0, 0\)"):
-        run("setp.eq.u32 %p0, %g, 22405; @%p0 st.shared.u32 [%s], 1; ld.shared.u32 %r0, [%s];", grid=900)
-
-
-def test_an_endless_loop_uses_up_a_budget_that_can_be_raised():
-    body = "mov.b32 %r0, 0; again: add.u32 %r0, %r0, 1; setp.ne.u32 %p0, %r0, 20000; @%p0 bra again;"
-    with pytest.raises(KernelFault, match=r"deadlock: .* budget of 30000 steps"):
-        run(body, budget=30000)
-    assert run(body, budget=70000).warp_instructions > 60000
-
-
-@pytest.mark.parametrize("busywork", ["add.u32 %r1, %r1, 1;", "st.global.u32 [%at0+512], %g;"])
-def test_a_poll_that_keeps_busy_uses_up_the_budget_too(busywork):
-    body = f"spin: ld.volatile.global.u32 %r0, [%a0]; {busywork} setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"
-    with pytest.raises(KernelFault, match="deadlock"):
-        run(f"{body} st.global.u32 [%at0], %r1;", np.zeros(256, np.int32), grid=2, budget=3000)
-
-
-def test_a_loop_whose_counter_lives_in_shared_memory_is_no_deadlock():
-    out = np.zeros(1, np.int32)
-    body = f"""st.shared.u32 [%s], 0;
-        again: ld.volatile.shared.u32 %r0, [%s]; add.u32 %r0, %r0, 1; st.volatile.shared.u32 [%s], %r0;
-        setp.lt.u32 %p0, %r0, 100; @%p0 bra again; {OUTPUT}"""
-    run(body, out, block=1)
-    assert out.tolist() == [100]
-
-
-def test_a_poll_may_give_up():
-    out = np.ones(32, np.int32)
-    run(
-        f"{init(1)} {SYNC} mbarrier.try_wait.parity.shared.b64 %p0, [full], 0; selp.b32 %r0, 1, "
-        f"0, %p0; {OUTPUT}",
-        out,
-        top=TOP,
-    )
-    assert not out.any()

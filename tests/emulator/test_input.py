@@ -175,6 +175,11 @@ def command(tmp_path, monkeypatch, capsys):
     (tmp_path / "add.ptx").write_text(kernel(body, [boxlift.TensorMap(tensor, (4, 8)), ARRAY, np.int32(0)]))
     np.save("in.npy", np.asfortranarray(tensor))
     np.save("out.npy", ARRAY)
+    np.save("raw.npy", np.zeros((4, 8), "V2"))
+    with (tmp_path / "cut.npy").open("wb") as cut:
+        np.lib.format.write_array_header_1_0(
+            cut, {"descr": "<i4", "fortran_order": False, "shape": (10**13,)}
+        )
 
     def call(arguments):
         with pytest.raises(SystemExit) as stop:
@@ -212,6 +217,8 @@ def test_the_command_takes_structs_a_trace_and_a_file_from_windows(command, tmp_
         ("--grid 1 [ out.npy", "argument 0 opens a struct"),
         ("--grid 1 in.npy:box=4x8 out.npy f16:1e9", "argument 2 (f16:1e9)"),
         ("--grid 1 --save . in.npy:box=4x8 out.npy i32:0", "would overwrite"),
+        ("--grid 1 in.npy:box=4x8 cut.npy i32:0", "argument 1 (cut.npy)"),
+        ("--grid 1 raw.npy:box=4x8 out.npy i32:0", "as in :type=bf16"),
         ("--grid many", "--grid must be integers"),
     ],
 )

@@ -11,7 +11,7 @@ import boxlift
 from boxlift.emulator.trace import perfetto, recording
 from emulator.harness import aligned, run, wait
 from emulator.nvcc import compiled_kernels
-from emulator.test_checker import COMMIT, EXPECT, LOAD, OUTPUT, PROXY, STORE, SYNC, WRITE, init, launch
+from emulator.pieces import COMMIT, EXPECT, LOAD, OUTPUT, PROXY, STORE, SYNC, WRITE, init, launch
 from emulator.test_matrices import FENCE, FINISH, MULTIPLY
 
 

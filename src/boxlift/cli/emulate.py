@@ -140,14 +140,15 @@ def _argument(text: str, arrays: dict[Path, Any]) -> Any:
     if "box" not in options or options.keys() - {"box", "swizzle", "fill", "type"}:
         raise ValueError("a tensor map takes box=, and optionally swizzle=, fill= and type=")
     array = arrays[path].view(_element(options["type"]).dtype) if "type" in options else arrays[path]
+    if array.dtype.kind == "V" and "type" not in options:
+        raise ValueError("a .npy file does not record types such as bf16; name it, as in :type=bf16")
     swizzle, fill = int(options.get("swizzle", 0)), options.get("fill", "zero")
     return TensorMap(array, _sizes("box", options["box"]), swizzle=swizzle, fill=fill)
 
 
 def _load(path: Path) -> Any:
     """Row-major, and on a page of its own, so that it is aligned as a GPU's allocations are."""
-    with path.open("rb") as stream:
-        values = np.lib.format.read_array(stream)
+    values = np.lib.format.open_memmap(path, "r")
     own = np.frombuffer(mmap.mmap(-1, max(values.nbytes, 1)), np.uint8, values.nbytes)
     array = own.view(values.dtype.newbyteorder("=")).reshape(values.shape)
     array[...] = values

@@ -6,6 +6,7 @@ first finds the few bytes that several parties touch, and replays only the acces
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,11 +15,13 @@ import numpy as np
 from boxlift.emulator.check.clocks import Kind, PackedClocks
 from boxlift.emulator.machine.geometry import Geometry
 from boxlift.emulator.machine.global_memory import Footprint, GlobalMemory
-from boxlift.emulator.ptx.types import Array
+from boxlift.emulator.ptx.types import Array, unpacked
 from boxlift.emulator.report import Site
 
 if TYPE_CHECKING:
     from boxlift.emulator.machine.strand import Strand
+
+_BYTE = np.dtype(np.uint8)
 
 
 class Access(NamedTuple):
@@ -34,6 +37,33 @@ class Access(NamedTuple):
     asynchronous: bool = False
 
 
+class Differences(NamedTuple):
+    """Which bytes of a store's values are unlike those in memory, at a bit for each.
+
+    That tells writers of one value from writers that race, and is an eighth of the values themselves.
+    """
+
+    bits: Array
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def between(values: Array, memory: Array) -> Differences | None:
+        unlike = unpacked(values, _BYTE) != unpacked(memory, _BYTE)
+        return Differences(np.packbits(unlike), unlike.shape) if unlike.any() else None
+
+    def by_access(self, accesses: int) -> Array:
+        """Indexed by access, in the order of `Entry.flattened`, and by byte."""
+        unlike = np.unpackbits(self.bits, count=math.prod(self.shape)).view(bool).reshape(-1, self.shape[-1])
+        return np.tile(unlike, (accesses // len(unlike), 1))
+
+
+class Stored(NamedTuple):
+    changed: Differences | None
+    """Against what memory held before."""
+    lost: Differences | None
+    """Against what it holds afterwards, when threads of the one instruction have written over each other."""
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     footprint: Footprint
@@ -44,7 +74,7 @@ class Entry:
     clocks: PackedClocks
     agent: Kind | int
     """A kind of column, of which each lane has its own; or one column for all."""
-    values: Array | None
+    stored: Stored | None
     repeated: bool
 
     @property
@@ -74,6 +104,13 @@ class Fence(NamedTuple):
     time: int
 
 
+def _supersedes(stored: Stored | None, earlier: Stored | None) -> bool:
+    """A repeat that changes nothing cannot stand for one that did."""
+    if not stored or not earlier:
+        return True
+    return not ((earlier.lost and not stored.lost) or (earlier.changed and not stored.changed))
+
+
 class GlobalLog:
     def __init__(self, geometry: Geometry, memory: GlobalMemory) -> None:
         self.geometry = geometry
@@ -83,12 +120,20 @@ class GlobalLog:
         self._repeats: dict[tuple[object, ...], Entry] = {}
         self.fences: list[Fence] = []
 
+    def write(
+        self, strand: Strand, footprint: Footprint, access: Access, values: Array, agent: Kind = Kind.THREAD
+    ) -> None:
+        """Stores the values, and records that."""
+        before, after = self.memory.exchange(footprint, values)
+        stored = Stored(Differences.between(values, before), Differences.between(values, after))
+        self.record(strand, footprint, access, stored, agent)
+
     def record(
         self,
         strand: Strand,
         footprint: Footprint,
         access: Access,
-        values: Array | None = None,
+        stored: Stored | None = None,
         agent: Kind | int = Kind.THREAD,
     ) -> None:
         """An access by another agent belongs to the checker's latest event."""
@@ -104,8 +149,8 @@ class GlobalLog:
         # Those of a strong access all stay, as they may be what orders other accesses.
         if earlier := self._repeats.get(key):
             footprint = earlier.footprint
-            if earlier.repeated and not access.strong:
+            if earlier.repeated and not access.strong and _supersedes(stored, earlier.stored):
                 del self.entries[earlier]
         site, clocks = strand.op.site, checker.clocks.packed
-        entry = Entry(footprint, access, site, cohort.clusters, time, clocks, agent, values, bool(earlier))
+        entry = Entry(footprint, access, site, cohort.clusters, time, clocks, agent, stored, bool(earlier))
         self.entries[entry], self._repeats[key] = None, entry

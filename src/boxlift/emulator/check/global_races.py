@@ -14,7 +14,7 @@ from boxlift.emulator.check.clocks import Kind
 from boxlift.emulator.check.contested import Contested, find_contested
 from boxlift.emulator.check.global_log import Entry, GlobalLog
 from boxlift.emulator.check.handovers import Handovers
-from boxlift.emulator.ptx.types import UNSIGNED, Array, unpacked
+from boxlift.emulator.ptx.types import Array
 from boxlift.errors import FaultKind, KernelFault
 
 
@@ -61,28 +61,28 @@ class _Replay:
         # For each role, the latest access and the latest by another CTA. Untouched pages take no memory.
         self._numbers = np.zeros((len(Role), 2, size), np.int32)
         self._threads = np.zeros((len(Role), 2, size), np.int64)
-        self._values = np.zeros(size, UNSIGNED[self._granule])
         self._used: set[tuple[Role, int]] = set()
 
     def play(self, number: int, entry: Entry) -> None:
-        touches, values = self._touches(entry)
+        touches, changed, lost = self._touches(entry)
         if not touches.granules.size:
             return
         role = Role(2 * entry.strong + (not entry.access.writes))
         for earlier, place in sorted(self._used):
             if earlier in _CONFLICTS[role]:
                 numbers = self._numbers[earlier, place, touches.granules]
-                if earlier is Role.WRITE and values is not None:
-                    numbers = numbers * (self._values[touches.granules] != values)
+                if earlier is Role.WRITE:
+                    numbers = numbers * changed
                 for other in np.unique(numbers[numbers != 0]).tolist():
                     some = touches.only(numbers == other)
                     threads = self._threads[earlier, place, some.granules]
                     self._require_order(self._contested.entries[other - 1], threads, entry, some)
         self._remember(number, role, touches)
         if role is Role.WRITE:
-            self._compare_rivals(entry, touches, values)
+            self._compare_rivals(entry, touches, lost)
 
-    def _touches(self, entry: Entry) -> tuple[Touches, Array | None]:
+    def _touches(self, entry: Entry) -> tuple[Touches, Array | bool, Array | bool]:
+        """Also whether each may have changed its granule, and whether its value may have been lost."""
         addresses, clusters, lanes = entry.flattened()
         starts, stops, _ = self._contested
         interval = np.searchsorted(starts, addresses, side="right") - 1
@@ -95,11 +95,15 @@ class _Replay:
             (first[:, None] + np.arange(count)).ravel(),
             threads.repeat(count),
         )
-        if entry.values is None:
-            return touches, None
-        rows = len(addresses) // entry.values.shape[1]
-        values = np.broadcast_to(entry.values, (rows, entry.values.shape[1])).ravel()[inside]
-        return touches, unpacked(values, self._values.dtype).ravel()
+        if entry.stored is None:
+            return touches, True, True
+        changed, lost = (
+            np.asarray(each.by_access(len(addresses))[inside].reshape(-1, self._granule).any(axis=1))
+            if each
+            else False
+            for each in entry.stored
+        )
+        return touches, changed, lost
 
     def _remember(self, number: int, role: Role, touches: Touches) -> None:
         numbers, threads, granules = self._numbers[role], self._threads[role], touches.granules
@@ -122,14 +126,11 @@ class _Replay:
                 )
                 self._used.add((role, 1))
 
-    def _compare_rivals(self, entry: Entry, touches: Touches, values: Array | None) -> None:
+    def _compare_rivals(self, entry: Entry, touches: Touches, lost: Array | bool) -> None:
         """CTAs that write one granule in the same instruction must write the same value."""
         winners = self._threads[Role.WRITE, 0, touches.granules]
         wrong = winners // self._geometry.cta_lanes != touches.threads // self._geometry.cta_lanes
-        if values is not None:
-            self._values[touches.granules] = values
-            wrong &= self._values[touches.granules] != values
-        if wrong.any():
+        if (wrong := wrong & lost).any():
             raise self._fault(FaultKind.RACE, entry, winners[wrong], entry, touches.only(wrong))
 
     def _require_order(self, earlier: Entry, threads: Array, entry: Entry, touches: Touches) -> None:

@@ -129,14 +129,16 @@ def put_down(
     grid = strand.cohort.grid
     global_access.require_inside(strand, footprint, writes=True)
     global_access.count(strand, footprint)
-    if grid.log:
-        access = Access(writes=True, strong=reduction is not None, asynchronous=True)
-        grid.log.record(strand, footprint, access, None if reduction else values, Kind.BULK_WRITE)
+    access = Access(writes=True, strong=reduction is not None, asynchronous=True)
     if reduction:
+        if grid.log:
+            grid.log.record(strand, footprint, access, agent=Kind.BULK_WRITE)
         addresses = np.broadcast_to(footprint.addresses(), values.shape)
         reductions.update_global(
             grid.memory, addresses.ravel(), reduction, [unpacked(values.ravel(), reduction.dtype)]
         )
+    elif grid.log:
+        grid.log.write(strand, footprint, access, values, Kind.BULK_WRITE)
     else:
         grid.memory.write(footprint, values)
     grid.version += 1

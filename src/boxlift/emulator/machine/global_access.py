@@ -101,10 +101,11 @@ def store(strand: Strand, addresses: Array, values: Array, access: Access) -> No
         return reaches_output(strand, grid.memory.read(footprint).reshape(addresses.shape), values)
     if footprint.rows is not None:
         values = np.broadcast_to(values, addresses.shape).reshape(1, -1)
-    if grid.log:
-        grid.log.record(strand, footprint, access, values)
-    if access.strong and checker:
-        checker.signal(strand, addresses, access)
     if not strand.polled or grid.memory.read(footprint).tobytes() != values.tobytes():
         grid.version += 1
-    return grid.memory.write(footprint, values)
+    if not grid.log or not checker:
+        return grid.memory.write(footprint, values)
+    grid.log.write(strand, footprint, access, values)
+    if access.strong:
+        checker.signal(strand, addresses, access)
+    return None

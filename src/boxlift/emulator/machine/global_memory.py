@@ -97,6 +97,17 @@ class GlobalMemory:
         else:
             self.scatter(footprint.addresses(), values)
 
+    def exchange(self, footprint: Footprint, values: Array) -> tuple[Array, Array]:
+        """Writes, and returns what the places held before and afterwards."""
+        if region := self.holding(*footprint.bounds):
+            index, units = self._index(region, footprint), region.bytes.view(values.dtype)
+            before = units.take(index)
+            units[index] = values if len(index) > 1 else values[-1:]
+            return before, units.take(index)
+        before = self.read(footprint)
+        self.write(footprint, values)
+        return before, self.read(footprint)
+
     def _index(self, region: Region, footprint: Footprint) -> Array:
         width = footprint.width
         index: Array = region.index(footprint.bases, width)[:, None] + (

@@ -208,7 +208,7 @@ def written_to(path: str | os.PathLike[str], grid: Grid) -> Iterator[None]:
     try:
         stream = Path(path).open("w", encoding="utf-8")  # noqa: SIM115
     except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"cannot write the trace to {path!r}: {error}") from None
+        raise InputError(f"cannot write the trace to {path}: {getattr(error, 'strerror', error)}") from None
     grid.timelines, fault = [], None
     with stream:
         try:
