@@ -23,7 +23,7 @@ def listed(numbers):
 
 
 def explain(shape, *flags, dtype="f32"):
-    return json.loads(succeeds("explain", "--json", "--shape", shape, "--dtype", dtype, *flags))
+    return json.loads(succeeds("explain", "--json", "--dtype", dtype, "--shape", shape, *flags))
 
 
 def rules(answer):
@@ -35,7 +35,7 @@ def rules(answer):
     ["128,64", "128x64", "128 X 64", "(128, 64)", "[128, 64,]", "torch.Size([128, 64])", "\ufeff128 64\r\n"],
 )
 def test_a_shape_is_read_as_it_is_pasted(text):
-    assert explain(text)["shape"] == [128, 64]
+    assert explain(text)["shape"] == explain(*text.split())["shape"] == [128, 64]
 
 
 @pytest.mark.parametrize(
@@ -177,4 +177,4 @@ def test_it_loads_nothing_slow():
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "boxlift.plan.sections" in loaded
-    assert not {"torch", "xdsl", "llvmlite", "ml_dtypes", "boxlift.emulator"} & set(loaded.split())
+    assert not {"torch", "xdsl", "llvmlite", "ml_dtypes", "typer", "boxlift.emulator"} & set(loaded.split())

@@ -5,43 +5,50 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated, Any
 
-import typer
-
 from boxlift.cli.reporting import report
 
 __all__ = ["main"]
 
-# Each is the function `NAME_command` of the module `NAME`.
-_COMMANDS: dict[str, dict[str, Any]] = {
-    "explain": {},
-    "run": {},
-    "compile": {},
-    "emulate": {},
-    "opt": {
-        "add_help_option": False,
-        "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
-    },
-}
+_COMMANDS = ("explain", "run", "opt", "compile", "emulate")
+_READ_THEIR_OWN_OPTIONS = ("explain", "opt")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(invoke_without_command=True)(_group)
+    chosen = [name for name in arguments[:1] if name in _COMMANDS]
     try:
-        for name in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
-            command = getattr(import_module(f"{__name__}.{name}"), f"{name}_command")
-            app.command(name, **_COMMANDS[name])(command)
-        app(arguments, prog_name="boxlift")
+        if chosen and chosen[0] in _READ_THEIR_OWN_OPTIONS:
+            sys.exit(_command(chosen[0])(arguments[1:]))
+        _application(chosen or _COMMANDS)(arguments, prog_name="boxlift")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Without a stream, Python will not try to flush it.
+        sys.stdout = None
+        sys.exit(1)
     except Exception as error:
         report(error)
         sys.exit(1)
 
 
-def _group(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Compile and run programs for Hopper's tile copies (TMA) and mbarriers, with or without a GPU."""
-    if version:
-        from importlib import metadata
+def _command(name: str) -> Any:
+    return getattr(import_module(f"{__name__}.{name}"), f"{name}_command")
 
-        print(f"boxlift {metadata.version('boxlift')}")
-        raise typer.Exit
+
+def _application(names: Sequence[str]) -> Any:
+    import typer
+
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback(invoke_without_command=True)
+    def group(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+        """Compile and run programs for Hopper's tile copies (TMA) and mbarriers, with or without a GPU."""
+        if version:
+            from importlib import metadata
+
+            print(f"boxlift {metadata.version('boxlift')}")
+            raise typer.Exit
+
+    for name in names:
+        app.command(name)(_command(name))
+    return app

@@ -1,11 +1,14 @@
-"""`boxlift explain`. It loads no compiler, so that it answers at once."""
+"""`boxlift explain`. It answers at once, so it loads no compiler.
+
+It reads its own options, too: importing typer 0.29 and its pydantic would double the time.
+"""
 
 import json
+import re
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from boxlift.cli import pasted
 from boxlift.cli.verdict import Question, Verdict, judge, mends
@@ -23,32 +26,44 @@ _MENDS = {
 }
 
 
-def explain_command(
-    shape: Annotated[str, typer.Option(help="As in 128,64 or 128x64 or '(128, 64)'.", show_default=False)],
-    dtype: Annotated[str, typer.Option(help="As in bf16 or torch.bfloat16.", show_default=False)],
-    strides: Annotated[str | None, typer.Option(help="In elements. By default, contiguous.")] = None,
-    offset: Annotated[int, typer.Option(help="In elements, from the start of the allocation.")] = 0,
-    box: Annotated[
-        str | None, typer.Option(help="One copy's sizes, in the order of --shape. By default, the planner's.")
-    ] = None,
-    swizzle: Annotated[str | None, typer.Option(help="0, 32, 64 or 128 bytes.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+def explain_command(arguments: list[str]) -> None:
     """Say whether TMA can move a strided view, and with which tensor map, or else what would mend it."""
-    sizes = pasted.integers("--shape", shape)
-    steps = (
-        dense_strides(sizes, range(len(sizes))) if strides is None else pasted.integers("--strides", strides)
-    )
-    if min(sizes, default=0) < 0:
-        raise InputError(f"--shape cannot have a negative size, but is {sizes}")
-    if len(steps) != len(sizes):
-        raise InputError(f"--strides needs one stride for each of {len(sizes)} axes, but has {len(steps)}")
-    if not 0 <= offset < 2**63:
-        raise InputError(f"--offset must be from 0 to below 2**63, but is {offset}")
-    box_sizes = None if box is None else pasted.integers("--box", box)
-    question = Question(pasted.dtype_name(dtype), sizes, steps, offset, box_sizes, _span(swizzle))
+    # After a space, a list that starts with a negative number is not taken for an option.
+    options = _parser().parse_args([re.sub(r"^(?=-\d)", " ", each) for each in arguments])
+    question = _question(options)
     answer = _answer(question, judge(question))
-    print(json.dumps(answer) if as_json else "\n".join(_lines(answer)))
+    print(json.dumps(answer) if options.json else "\n".join(_lines(answer)))
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("boxlift explain", description=explain_command.__doc__)
+    add = parser.add_argument
+    add("--shape", nargs="+", required=True, help="as in 128,64 or 128x64 or '(128, 64)'")
+    add("--dtype", required=True, help="as in bf16 or torch.bfloat16")
+    add("--strides", nargs="+", help="in elements; by default, contiguous")
+    add("--offset", type=int, default=0, help="in elements, from the start of the allocation")
+    add("--box", nargs="+", help="one copy's sizes, in the order of --shape; by default, the planner's")
+    add("--swizzle", help="0, 32, 64 or 128 bytes")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _question(options: Namespace) -> Question:
+    def integers(name: str) -> tuple[int, ...]:
+        return pasted.integers(f"--{name}", " ".join(getattr(options, name)))
+
+    shape = integers("shape")
+    strides = integers("strides") if options.strides else dense_strides(shape, range(len(shape)))
+    if min(shape, default=0) < 0:
+        raise InputError(f"--shape cannot have a negative size, but is {shape}")
+    if len(strides) != len(shape):
+        raise InputError(f"--strides needs one stride for each of {len(shape)} axes, but has {len(strides)}")
+    if not 0 <= options.offset < 2**63:
+        raise InputError(f"--offset must be from 0 to below 2**63, but is {options.offset}")
+    box = integers("box") if options.box else None
+    return Question(
+        pasted.dtype_name(options.dtype), shape, strides, options.offset, box, _span(options.swizzle)
+    )
 
 
 def _span(text: str | None) -> int | None:

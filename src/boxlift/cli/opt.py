@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import typer
-
 from boxlift.cli.files import read_source, write_result
 from boxlift.errors import InputError
 
@@ -38,11 +36,11 @@ class _Request:
     pipeline: list[str] = field(default_factory=list)
 
 
-def opt_command(context: typer.Context) -> None:
+def opt_command(arguments: list[str]) -> None:
     """Run passes on MLIR and print the result, as mlir-opt does."""
     from boxlift.cli.passes import PASSES, parse_pipeline
 
-    request = _parse_arguments(context.args)
+    request = _parse_arguments(arguments)
     if "help" in request.switches:
         rows = {f"--{name}": each.summary for name, each in PASSES.items()}
         rows["--pass-pipeline=TEXT"] = "Passes as in 'builtin.module(cse,gpu.module(canonicalize))'."
@@ -61,7 +59,7 @@ def opt_command(context: typer.Context) -> None:
     if any(outputs) or None not in outputs:
         write_result(request.output, f"\n{_SEPARATOR}\n".join(output or "" for output in outputs))
     if None in outputs:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _parse_arguments(arguments: Sequence[str]) -> _Request:
