@@ -12,9 +12,10 @@ from boxlift.dialects.nvgpu.types import (
     WarpgroupAccumulatorType,
     WarpgroupDescriptorType,
 )
-from boxlift.dialects.nvvm.wgmma import WGMMA_K_BYTES, WGMMA_M, wgmma_allows, wgmma_allows_n, wgmma_type_of
+from boxlift.dialects.nvvm.wgmma import wgmma_allows, wgmma_allows_n, wgmma_type_of
 from boxlift.dialects.printer import show
 from boxlift.dialects.spaces import is_shared
+from boxlift.hopper.fragments import WGMMA_DEPTH_BYTES, WGMMA_ROWS
 
 
 @irdl_op_definition
@@ -65,7 +66,7 @@ class WarpgroupMmaInitAccumulatorOp(IRDLOperation):
         shape, element = matrix.get_shape(), wgmma_type_of(matrix.element_type)
         require(
             len(shape) == 2
-            and shape[0] % WGMMA_M == 0
+            and shape[0] % WGMMA_ROWS == 0
             and element in ("f16", "f32", "s32")
             and wgmma_allows_n(shape[1], element),
             f"has type '{show(matrix)}'. It does not fit into warp-group level (wgmma) matrix "
@@ -138,8 +139,8 @@ class WarpgroupMmaOp(IRDLOperation):
             f"{names[0]} += {names[1]} * {names[2]}, it is not supported.",
         )
         require(wgmma_allows_n(n, type_a), f"has input type '{show(b)}' n is set to {n}, it is not supported")
-        require(m % WGMMA_M == 0, f"needs a multiple of {WGMMA_M} rows, but has {m}")
-        step = WGMMA_K_BYTES // self.element_bytes
+        require(m % WGMMA_ROWS == 0, f"needs a multiple of {WGMMA_ROWS} rows, but has {m}")
+        step = WGMMA_DEPTH_BYTES // self.element_bytes
         require(k > 0 and k % step == 0, f"needs K to be a multiple of {step}, but it is {k}")
         require(k <= MAX_MATRIX_EXTENT, f"may have K up to {MAX_MATRIX_EXTENT}, but it is {k}")
         transposes = self.transpose_a or self.transpose_b
@@ -175,7 +176,9 @@ class WarpgroupMmaStoreOp(IRDLOperation):
             f"results ['{show(matrix)}'][{n}] values. However, destination memref[{rows}][{columns}]  "
             "does not have same size as results",
         )
-        require(m % WGMMA_M == 0 and wgmma_allows_n(n, "f32"), f"cannot hold '{show(matrix)}' in fragments")
+        require(
+            m % WGMMA_ROWS == 0 and wgmma_allows_n(n, "f32"), f"cannot hold '{show(matrix)}' in fragments"
+        )
         require(target.element_type == f32, f"needs an f32 destination, but has {show(target)}")
 
 

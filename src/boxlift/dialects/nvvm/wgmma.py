@@ -23,9 +23,7 @@ from boxlift.dialects.definitions import IN_DICTIONARY, BracketedChoice, named, 
 from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
 from boxlift.dialects.nvvm.threads import Bare
 from boxlift.dialects.printer import show
-
-WGMMA_M = 64
-WGMMA_K_BYTES = 32
+from boxlift.hopper.fragments import WGMMA_ROWS
 
 _FP8, _INT8 = ("e4m3", "e5m2"), ("s8", "u8")
 # Each input type's K, the types it may be multiplied with, and those that may accumulate it.
@@ -153,7 +151,7 @@ class WgmmaMmaAsyncOp(IRDLOperation):
                 field == fields[0], f"all elements in struct must be same type but there is '{show(field)}'"
             )
         require(wgmma_allows(d, a, b), f"{d} += {a} * {b}, it is not supported.")
-        require(m == WGMMA_M, f"shape 'm' must be {WGMMA_M}, but is {m}")
+        require(m == WGMMA_ROWS, f"shape 'm' must be {WGMMA_ROWS}, but is {m}")
         require(k == _INPUTS[a][0], f"shape 'k' must be {_INPUTS[a][0]} for input type {a}")
         require(wgmma_allows_n(n, a), f"has input type {a} n is set to {n}, it is not supported.")
         require(

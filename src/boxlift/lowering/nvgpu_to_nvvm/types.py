@@ -15,8 +15,9 @@ from xdsl.ir import Attribute
 
 from boxlift.dialects import nvgpu
 from boxlift.dialects.elements import element_for
-from boxlift.dialects.nvvm.wgmma import WGMMA_M, fragment_type, wgmma_type_of
+from boxlift.dialects.nvvm.wgmma import fragment_type, wgmma_type_of
 from boxlift.dialects.spaces import Space, is_shared, space_number
+from boxlift.hopper.fragments import WGMMA_ROWS
 
 
 def lowered_type(value_type: Attribute) -> Attribute:
@@ -30,7 +31,7 @@ def lowered_type(value_type: Attribute) -> Attribute:
         case nvgpu.WarpgroupAccumulatorType():
             rows, columns = (1, 1, *value_type.fragmented.get_shape())[-2:]
             fragment = fragment_type(columns, wgmma_type_of(value_type.fragmented.element_type))
-            return LLVMStructType.from_type_list([fragment] * (rows // WGMMA_M))
+            return LLVMStructType.from_type_list([fragment] * (rows // WGMMA_ROWS))
     assert isinstance(value_type, nvgpu.MBarrierTokenType | nvgpu.WarpgroupDescriptorType)
     return i64
 

@@ -1,6 +1,7 @@
 """Lowers `nvgpu.warpgroup.*` (PTX ISA, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate")."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from xdsl.dialects import arith, llvm
 from xdsl.dialects.builtin import DenseArrayBase, IndexType, IntAttr, f32, i64
@@ -10,18 +11,24 @@ from boxlift.dialects import gpu, memref, nvgpu
 from boxlift.dialects.arith import integer
 from boxlift.dialects.diagnostics import unsupported
 from boxlift.dialects.nvvm import wgmma
-from boxlift.dialects.nvvm.wgmma import WGMMA_K_BYTES, WGMMA_M, wgmma_type_of
-from boxlift.hopper.limits import WARP_THREADS
+from boxlift.dialects.nvvm.wgmma import wgmma_type_of
+from boxlift.hopper.fragments import (
+    DESCRIPTOR_SWIZZLE_SPANS,
+    WARPGROUP_THREADS,
+    WGMMA_DEPTH_BYTES,
+    WGMMA_ROWS,
+    accumulator_offset,
+    accumulator_origin,
+)
 from boxlift.lowering.nvgpu_to_nvvm.conversion import Conversion
 from boxlift.lowering.nvgpu_to_nvvm.types import lowered_type
 from boxlift.lowering.rules import Rules
 
 RULES = rule = Rules()
 
-# The matrix descriptor counts in 16 bytes, and numbers the swizzles in the reverse of a tensor map's order.
+# The matrix descriptor counts in 16 bytes.
 _UNIT_BITS = 4
 _FIELD_MASK = 0x3FFF
-_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _USUAL_SPAN_BYTES = 128
 
 
@@ -35,7 +42,9 @@ def _generate(op: nvgpu.WarpgroupGenerateDescriptorOp, conversion: Conversion) -
         # The descriptor's type has no swizzle, so a product can learn it only from this op.
         raise unsupported(op, f"with a {span}-byte swizzle must feed nvgpu.warpgroup.mma directly")
     box_bytes, eight_rows = _box_rows(map_type) * span, 8 * span
-    fields = _SWIZZLE_CODES[span] << 62 | _encoded(eight_rows) << 32 | _encoded(box_bytes) << 16
+    fields = (
+        DESCRIPTOR_SWIZZLE_SPANS.index(span) << 62 | _encoded(eight_rows) << 32 | _encoded(box_bytes) << 16
+    )
     address = conversion.value(llvm.PtrToIntOp(conversion.first_element(op.tile), i64))
     units = conversion.value(llvm.LShrOp(address, conversion.constant(_UNIT_BITS)))
     start = conversion.value(llvm.AndOp(units, conversion.constant(_FIELD_MASK)))
@@ -91,9 +100,9 @@ def _mma(op: nvgpu.WarpgroupMmaOp, conversion: Conversion) -> SSAValue:
         return _Operand(descriptor, span, rows, not transposed, op.element_bytes)
 
     a, b = operand(op.a, m, op.transpose_a is not None), operand(op.b, n, op.transpose_b is not None)
-    k_step = WGMMA_K_BYTES // op.element_bytes
+    k_step = WGMMA_DEPTH_BYTES // op.element_bytes
     properties: dict[str, Attribute] = {
-        "shape": wgmma.ShapeAttr(IntAttr(WGMMA_M), IntAttr(n), IntAttr(k_step)),
+        "shape": wgmma.ShapeAttr(IntAttr(WGMMA_ROWS), IntAttr(n), IntAttr(k_step)),
         "typeA": wgmma.TypeAttr(wgmma_type_of(matrix_a.element_type)),
         "typeB": wgmma.TypeAttr(wgmma_type_of(matrix_b.element_type)),
         "typeD": wgmma.TypeAttr(wgmma_type_of(op.d.type.fragmented.element_type)),
@@ -107,10 +116,10 @@ def _mma(op: nvgpu.WarpgroupMmaOp, conversion: Conversion) -> SSAValue:
     assert isinstance(result.type, llvm.LLVMStructType)
     fragment_type = result.type.types.data[0]
     conversion.add(wgmma.WgmmaFenceOp())
-    for band in range(m // WGMMA_M):
+    for band in range(m // WGMMA_ROWS):
         fragment = conversion.field(result, [band], fragment_type)
         for depth in range(0, k, k_step):
-            operands = [fragment, a.at(conversion, band * WGMMA_M, depth), b.at(conversion, 0, depth)]
+            operands = [fragment, a.at(conversion, band * WGMMA_ROWS, depth), b.at(conversion, 0, depth)]
             fragment = conversion.value(
                 wgmma.WgmmaMmaAsyncOp.create(
                     operands=operands, result_types=[fragment_type], properties=properties
@@ -122,26 +131,49 @@ def _mma(op: nvgpu.WarpgroupMmaOp, conversion: Conversion) -> SSAValue:
     return result
 
 
+@dataclass(frozen=True)
+class _Index:
+    """A value that is never negative, with the arithmetic that `hopper.fragments` needs."""
+
+    value: SSAValue
+    conversion: Conversion
+
+    def _apply(self, kind: type[arith.SignlessIntegerBinaryOperation], other: "_Index | int") -> "_Index":
+        right = self.conversion.value(integer(other, IndexType())) if isinstance(other, int) else other.value
+        return _Index(self.conversion.value(kind(self.value, right)), self.conversion)
+
+    def __add__(self, other: "_Index | int") -> "_Index":
+        return self._apply(arith.AddiOp, other)
+
+    def __rmul__(self, other: int) -> "_Index":
+        return self._apply(arith.MuliOp, other)
+
+    def __floordiv__(self, other: int) -> "_Index":
+        return self._apply(arith.DivUIOp, other)
+
+    def __mod__(self, other: int) -> "_Index":
+        return self._apply(arith.RemUIOp, other)
+
+
 @rule(nvgpu.WarpgroupMmaStoreOp)
 def _store(op: nvgpu.WarpgroupMmaStoreOp, conversion: Conversion) -> None:
-    def apply(kind: type[arith.SignlessIntegerBinaryOperation], left: SSAValue, right: int) -> SSAValue:
-        return conversion.value(kind(left, conversion.value(integer(right, IndexType()))))
-
     assert isinstance(op.accumulator.type, nvgpu.WarpgroupAccumulatorType)
     m, n = op.accumulator.type.fragmented.get_shape()
-    thread = apply(arith.RemUIOp, _linear_thread_id(conversion), 4 * WARP_THREADS)
-    warp_row = apply(arith.MuliOp, apply(arith.DivUIOp, thread, WARP_THREADS), 16)
-    lane_row = apply(arith.DivUIOp, apply(arith.RemUIOp, thread, WARP_THREADS), 4)
-    first_row = conversion.value(arith.AddiOp(warp_row, lane_row))
-    first_column = apply(arith.MuliOp, apply(arith.RemUIOp, thread, 4), 2)
-    columns = [apply(arith.AddiOp, first_column, 8 * (pair // 2) + pair % 2) for pair in range(n // 4)]
+    origin = accumulator_origin(_Index(_linear_thread_id(conversion), conversion) % WARPGROUP_THREADS)
+
+    @cache
+    def coordinate(axis: int, offset: int) -> SSAValue:
+        moved: _Index = origin[axis] + offset
+        return moved.value
+
     accumulator = conversion.lowered(op.accumulator)
-    for band in range(m // WGMMA_M):
-        rows = [apply(arith.AddiOp, first_row, band * WGMMA_M + half) for half in (0, 8)]
+    for band in range(m // WGMMA_ROWS):
         for register in range(n // 2):
-            value = conversion.field(accumulator, [band, register], f32)
-            row, column = rows[register // 2 % 2], columns[register // 4 * 2 + register % 2]
-            conversion.add(memref.StoreOp(value, op.target, [row, column]))
+            down, right = accumulator_offset(register)
+            place = [coordinate(0, band * WGMMA_ROWS + down), coordinate(1, right)]
+            conversion.add(
+                memref.StoreOp(conversion.field(accumulator, [band, register], f32), op.target, place)
+            )
 
 
 def _linear_thread_id(conversion: Conversion) -> SSAValue:
