@@ -1,6 +1,6 @@
 """Times the host's share of one call of `a * b.T`, through the real CUDA path and a driver that does nothing.
 
-What is timed is the function that the backend hands to PyTorch, with its output allocated beforehand.
+What is timed is the function that the backend hands to Dynamo, with its output allocated beforehand.
 Needs cc, and no GPU. Exits with 1 if a target is missed.
 """
 
@@ -19,7 +19,8 @@ from unittest import mock
 
 import torch
 
-from boxlift.pytorch import compiler, devices
+import boxlift
+from boxlift.pytorch import backend, devices
 from boxlift.runtime import CudaDriver
 
 CALLS, ROUNDS = 200, 400
@@ -35,52 +36,51 @@ def load_null_driver(folder: str) -> None:
     ctypes.CDLL(str(library))
 
 
-def compile_call(a: torch.Tensor, b: torch.Tensor) -> Callable[[list[Any]], Any]:
+def compile_calls(a: torch.Tensor, b: torch.Tensor) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """What the backend hands to Dynamo, and what the user gets."""
     # `int` stands in for torch's getter of the current stream: a C function too, which only a CUDA build has.
     driver, made = CudaDriver(0, partial(int, 0)), []
 
-    def remembering(*arguments: Any, original: Any = compiler.boxed) -> Any:
-        made.append(original(*arguments))
+    def remembering(*arguments: Any) -> Any:
+        made.append(backend(*arguments, options={"use_tensor_descriptor": True}))
         return made[-1]
 
-    with (
-        mock.patch.object(devices, "driver_for", lambda *_: driver),
-        mock.patch.object(compiler, "boxed", remembering),
-    ):
-        torch.compile(lambda a, b: a * b.T, backend="boxlift", options={"use_tensor_descriptor": True})(a, b)
-    return made[0]
+    compiled = torch.compile(lambda a, b: a * b.T, backend=remembering)
+    with mock.patch.object(devices, "driver_for", lambda *_: driver), boxlift.record() as log:
+        compiled(a, b)
+    assert [access.method for launch in log.launches for access in launch.accesses] == ["tma"] * 3
+    return made[0], compiled
 
 
 def main() -> int:
     sets = [[torch.empty(256, 256) for _ in "abc"] for _ in range(2)]
-    call, one = compile_call(*sets[0][:2]), torch.ones(1)
+    (call, compiled), one, allocate = compile_calls(*sets[0][:2]), torch.ones(1), torch.empty_strided
 
     def calling(tensors: list[list[torch.Tensor]]) -> tuple[timeit.Timer, timeit.Timer]:
         """The call, and what the harness adds to it: the next inputs and the stand-in for the allocation."""
         inputs = itertools.cycle([each[:2] for each in tensors])
         outputs = itertools.cycle([each[2] for each in tensors])
         names = {"call": call, "inputs": inputs, "torch": torch, "allocate": lambda *_, **__: next(outputs)}
-        setup = "torch.empty_strided = allocate"
+        setup, harness = "torch.empty_strided = allocate", "torch.empty_strided((), (), dtype=0, device=0)"
         return (
-            timeit.Timer("call([*next(inputs)])", setup, globals=names),
-            timeit.Timer(
-                "[*next(inputs)], torch.empty_strided((), (), dtype=0, device=0)", setup, globals=names
-            ),
+            timeit.Timer("a, b = next(inputs); call(a, b)", setup, globals=names),
+            timeit.Timer(f"a, b = next(inputs); {harness}", setup, globals=names),
         )
 
     eager = timeit.Timer("add(one, one)", globals={"add": torch.add, "one": one})
-    timers = [eager, *calling(sets[:1]), *calling(sets)]
-    with mock.patch.object(torch, "empty_strided"):
-        # Short rounds in turn, so that a busy machine slows all alike.
-        rounds = [[timer.timeit(CALLS) / CALLS * 1e6 for timer in timers] for _ in range(ROUNDS)]
-    add, *rest = map(statistics.median, zip(*rounds, strict=True))
+    whole = timeit.Timer(partial(compiled, *sets[0][:2]), partial(setattr, torch, "empty_strided", allocate))
+    timers = [*calling(sets[:1]), *calling(sets), eager, whole]
+    # Short rounds in turn, so that a busy machine slows all alike.
+    rounds = [[timer.timeit(CALLS) / CALLS * 1e6 for timer in timers] for _ in range(ROUNDS)]
+    *pairs, add, everything = map(statistics.median, zip(*rounds, strict=True))
     print(f"{'one call, three tensor maps':32}    µs  x torch.add  target")
     print(f"{'torch.add of one element':32} {add:5.2f}")
     missed = False
-    for (name, target), whole, harness in zip(TARGETS.items(), rest[::2], rest[1::2], strict=True):
-        ratio = (whole - harness) / add
+    for (name, target), total, harness in zip(TARGETS.items(), pairs[::2], pairs[1::2], strict=True):
+        ratio = (total - harness) / add
         missed |= ratio > target
-        print(f"{name:32} {whole - harness:5.2f} {ratio:12.1f} {target:7}{'  MISSED' * (ratio > target)}")
+        print(f"{name:32} {total - harness:5.2f} {ratio:12.1f} {target:7}{'  MISSED' * (ratio > target)}")
+    print(f"{'with Dynamo and the allocation':32} {everything:5.2f} {everything / add:12.1f}")
     return missed
 
 

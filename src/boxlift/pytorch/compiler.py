@@ -9,6 +9,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from boxlift.pytorch.decompositions import decompositions
+from boxlift.pytorch.direct_calls import needs_shielding, wrapper_has_nothing_to_do
 from boxlift.pytorch.execution import Execution
 from boxlift.pytorch.options import parse_options
 from boxlift.pytorch.partition import partition
@@ -31,6 +32,7 @@ def compile_graphs(
 ) -> Callable[..., Any]:
     """Compiles the forward graph now, and the backward one when it is first needed."""
     names = [_user_name(str(node.target)) for node in graph.graph.find_nodes(op="placeholder")]
+    direct: list[Callable[..., Any]] = []
 
     def compile_graph(aten_graph: fx.GraphModule, _: Sequence[Any], *, inference: bool = False) -> Any:
         user_names = {
@@ -38,7 +40,12 @@ def compile_graphs(
             for node in aten_graph.graph.find_nodes(op="placeholder")
             if type(node.meta.get("desc")).__name__ == "PlainAOTInput"
         }
-        return boxed(partition(aten_graph, execution, user_names, inference=inference))
+        forward = partition(aten_graph, execution, user_names, inference=inference).forward
+        if inference and wrapper_has_nothing_to_do(aten_graph.graph, example_inputs):
+            direct.append(lambda *arguments: forward([*arguments]))
+        boxed = partial(forward)
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
 
     compile_with_autograd = aot_autograd(
         fw_compiler=compile_graph,
@@ -47,14 +54,8 @@ def compile_graphs(
         keep_inference_input_mutations=True,
     )
     with traced_with(WHOLE):
-        return compile_with_autograd(graph, example_inputs)
-
-
-def boxed(module: fx.GraphModule) -> Callable[[list[Any]], Any]:
-    """Tells AOTAutograd to pass one list of arguments, and spares each call the hooks of a module."""
-    run = partial(module.forward)
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+        wrapped = compile_with_autograd(graph, example_inputs)
+    return direct[0] if direct and not needs_shielding(example_inputs) else wrapped
 
 
 def _user_name(name: str) -> str:

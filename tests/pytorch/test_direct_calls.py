@@ -1,0 +1,54 @@
+"""AOTAutograd's wrapper is skipped only where it would do nothing."""
+
+import traceback
+
+import pytest
+import torch
+from support.against_eager import compile_with_boxlift
+from torch.testing._internal.two_tensor import TwoTensor
+
+from boxlift.runtime import Launcher
+
+
+@pytest.fixture
+def wrapped(monkeypatch):
+    """For each launch, whether the wrapper was among its callers."""
+    seen, launch = [], Launcher.__call__
+
+    def spy(*arguments):
+        seen.append(any("_aot_autograd" in frame.filename for frame in traceback.extract_stack()))
+        launch(*arguments)
+
+    monkeypatch.setattr(Launcher, "__call__", spy)
+    return seen
+
+
+def test_a_plain_graph_is_called_directly(wrapped):
+    x = torch.randn(8, 8, requires_grad=True)
+    with torch.no_grad():
+        found = compile_with_boxlift(lambda x: (x @ x + 1, x.sum()))(x)
+    torch.testing.assert_close(found, (x @ x + 1, x.sum()))
+    assert not found[0].requires_grad
+    assert wrapped == [False]
+
+
+def test_a_mutation_still_counts_as_one(wrapped):
+    x = torch.zeros(8)
+    compile_with_boxlift(lambda x: x.add_(1))(x)
+    assert (x._version, x.sum(), wrapped) == (1, 8, [True])
+
+
+def test_the_graph_is_still_shielded_from_autograd_and_autocast(wrapped):
+    def product(x):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return (x + 1) @ x
+
+    assert not compile_with_boxlift(product)(torch.ones(8, 8, requires_grad=True)).requires_grad
+    with torch.autocast("cpu"):
+        assert compile_with_boxlift(product)(torch.ones(8, 8)).dtype == torch.float32
+    assert wrapped == [True, True]
+
+
+def test_subclasses_are_still_unpacked(wrapped):
+    found = compile_with_boxlift(lambda x: -x)(TwoTensor(torch.ones(4), torch.zeros(4)))
+    assert (found.a.sum(), found.b.sum(), set(wrapped)) == (-4, 0, {True})
