@@ -45,9 +45,7 @@ def test_operators_mean_what_they_mean_in_python(function, types, result, rng):
 def test_functions(rng):
     def function(a, b):
         clipped = bl.maximum(bl.minimum(a, 0.5), b)
-        return bl.select((a > 0) & ~(b > 0), bl.math("exp", a), bl.math("fma", clipped, b, 1)) + bl.butterfly(
-            a, 1
-        )
+        return bl.select((a > 0) & ~(b > 0), bl.math.exp(a), bl.math.fma(clipped, b, 1)) + bl.butterfly(a, 1)
 
     a, b = rng.standard_normal((2, 32), np.float32)
     chosen = np.where((a > 0) & ~(b > 0), np.exp(a), np.maximum(np.minimum(a, 0.5), b) * b + 1)

@@ -13,7 +13,7 @@ from boxlift.dialects import op_class
 from boxlift.kernels.fragments import Position
 from boxlift.kernels.rows import Rows
 from boxlift.language.builder import emit
-from boxlift.language.values import quotient, remainder
+from boxlift.language.values import float_function, quotient, remainder
 from boxlift.plan.formula import REDUCTIONS, Op, Step
 from boxlift.plan.sections import Section
 from boxlift.plan.shortcuts import APPROXIMATE
@@ -79,7 +79,7 @@ def apply(step: Step, inputs: Sequence[bl.Value]) -> bl.Value:
         return inputs[0].bitcast(step.element)
     if step.op is Op.DIVIDE and step.literal == APPROXIMATE:
         return _approximate_quotient(*inputs)
-    return _OPERATIONS[step.op](*inputs) if step.op in _OPERATIONS else bl.math(step.op, *inputs)
+    return _OPERATIONS[step.op](*inputs) if step.op in _OPERATIONS else float_function(step.op, *inputs)
 
 
 def _approximate_quotient(dividend: bl.Value, divisor: bl.Value) -> bl.Value:

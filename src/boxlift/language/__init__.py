@@ -1,20 +1,21 @@
 """Write a Hopper kernel as a Python function. docs/language.md lists what is public."""
 
 from boxlift.hopper.elements import Element
-from boxlift.language import mbarrier, tma, wgmma
+from boxlift.language import math, mbarrier, tma, wgmma
 from boxlift.language.control import Variable, loop, when
 from boxlift.language.launching import Kernel, kernel
 from boxlift.language.memory import Array
 from boxlift.language.pipeline import Pipeline
+from boxlift.language.printing import printf
 from boxlift.language.threads import (
     block_index,
     butterfly,
     cluster_rank,
     grid_size,
     one_thread,
-    printf,
     sync_cluster,
     sync_threads,
+    sync_warp,
     sync_warpgroup,
     thread_index,
     warp_index,
@@ -22,7 +23,7 @@ from boxlift.language.threads import (
 )
 from boxlift.language.tiles import Tile, shared
 from boxlift.language.tma import Descriptor
-from boxlift.language.values import Value, ceil_div, concatenate, constant, math, maximum, minimum, select
+from boxlift.language.values import Value, ceil_div, concatenate, constant, maximum, minimum, select
 
 f16, bf16, f32, f64 = Element.F16, Element.BF16, Element.F32, Element.F64
 i8, i16, i32, i64 = Element.I8, Element.I16, Element.I32, Element.I64
@@ -63,6 +64,7 @@ __all__ = [
     "shared",
     "sync_cluster",
     "sync_threads",
+    "sync_warp",
     "sync_warpgroup",
     "thread_index",
     "tma",

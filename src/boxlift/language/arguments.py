@@ -28,6 +28,11 @@ class Kind:
     wide_shape: bool = False
     box: Box | None = None
 
+    @property
+    def parameter_count(self) -> int:
+        """How many of the PTX kernel's parameters `declare` adds."""
+        return 1 + (self.rank or 0) * (1 if self.box else 2)
+
     def declare(self, module: Module) -> Value | Array | Descriptor:
         """Adds host arguments, in the order in which `Argument.supply` gives them."""
 

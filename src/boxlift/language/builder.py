@@ -1,5 +1,6 @@
 """Where ops go while a kernel's Python runs, and the line that each one comes from."""
 
+import operator
 import os
 import sys
 from collections import ChainMap
@@ -9,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
@@ -17,6 +18,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, Place
 from boxlift.errors import InputError
 
+T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
 
 _LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep
@@ -32,7 +34,7 @@ class Cell:
 @dataclass(eq=False)
 class Scope:
     threads: range
-    """Those of the block that may be here: all, or the warps of a role."""
+    """Those of the block that may be here: all, the warps of a role, or one."""
     barrier: int = 0
     """The named barrier at which they meet."""
     opened_at: Place | None = None
@@ -57,7 +59,11 @@ class Builder:
     barrier_count: int = 0
     roles: dict[range, int] = field(default_factory=dict)
     """The named barrier of each set of threads."""
-    sets_registers: bool = False
+    registers: dict[int, int] = field(default_factory=dict)
+    """By its first thread, what each warpgroup that has set its registers last asked for."""
+    registers_set_at: Place | None = None
+    unentered: dict[object, Diagnostic] = field(default_factory=dict)
+    """Loops, branches and roles that were asked for, but that no `for` or `with` has begun."""
 
     @property
     def scope(self) -> Scope:
@@ -126,15 +132,45 @@ def pure(key: Hashable, make: Callable[[], Operation]) -> SSAValue:
     return known[key]
 
 
-def mistake(message: str, line: int | None = None) -> InvalidProgram:
-    """An error at the author's current line, or at another of that file."""
-    place = _place()
-    return InvalidProgram(Diagnostic(Place(place.file, line or place.line, place.column), message))
+def mistake(message: str) -> InvalidProgram:
+    """An error at the author's current line."""
+    return InvalidProgram(Diagnostic(_place(), message))
 
 
-def author_frame() -> FrameType:
+_HINTS = {
+    "Accumulator": ": use its `.read()`",
+    "Descriptor": " (a `TensorMap` argument)",
+    "Variable": ": use its `.value`",
+    "function": ": call it",
+}
+
+
+def shown(thing: object) -> str:
+    kind = type(thing).__name__
+    is_plain = kind in ("Value", "bool", "int", "float", "str", "slice", "tuple", "NoneType")
+    return repr(thing) if is_plain else kind + _HINTS.get(kind, "")
+
+
+def unexpected(thing: object, wanted: str) -> InvalidProgram:
+    return mistake(f"expected {wanted}, got {shown(thing)}")
+
+
+def expect(thing: object, kind: type[T]) -> T:
+    if not isinstance(thing, kind):
+        raise unexpected(thing, f"a `{kind.__name__}`")
+    return thing
+
+
+def whole(number: Any, what: str, *, least: int = 0) -> int:
+    """An integer that Python knows while it builds the kernel."""
+    if not hasattr(number, "__index__") or operator.index(number) < least:
+        raise mistake(f"{what} must be a Python integer of at least {least}, got {shown(number)}")
+    return operator.index(number)
+
+
+def author_frame(start: FrameType | None = None) -> FrameType:
     """That of the nearest caller that is not part of the language."""
-    frame = sys._getframe(1)
+    frame = start or sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER)
         or frame.f_globals.get("__name__") == "contextlib"

@@ -2,20 +2,22 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from typing import NoReturn
 
 from xdsl.ir import Block, Region
 
 from boxlift.dialects import scf
-from boxlift.hopper.elements import Element
 from boxlift.language.builder import Cell, Scope, current, emit, located, mistake
+from boxlift.language.statements import for_statement, with_statement
 from boxlift.language.tracing_traps import Body
-from boxlift.language.values import Number, Value, as_value, assignable, common, integer
+from boxlift.language.values import Number, Value, as_value, assignable, common, integer, truth
 
 
 class Variable:
     """A value that can be assigned to in a loop or a branch. Each thread has its own."""
+
+    __slots__ = ("_cell", "_initial")
 
     def __init__(self, initial: Value | Number) -> None:
         self._initial = as_value(initial)
@@ -29,6 +31,14 @@ class Variable:
     def value(self, new: Value | Number) -> None:
         self._cell.ssa = assignable(new, self._initial).ssa
 
+    def _misused(self, *_: object) -> NoReturn:
+        raise mistake("a `Variable` is not a value: use its `.value`")
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __index__ = _misused
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _misused
+    __floordiv__ = __mod__ = __and__ = __or__ = __xor__ = __neg__ = __invert__ = _misused
+    __hash__ = object.__hash__
+
 
 def new_cell(initial: Value | Cell) -> Cell:
     cell = Cell(initial.ssa)
@@ -36,11 +46,12 @@ def new_cell(initial: Value | Cell) -> Cell:
     return cell
 
 
+@for_statement
 def loop(start: Value | int, stop: Value | int | None = None, step: Value | int = 1) -> Iterator[Value]:
     """Like `range`, but runs in the kernel, and traces its body once. The step is positive."""
     if stop is None:
         start, stop = 0, start
-    if not isinstance(step, Value) and step <= 0:
+    if isinstance(step := integer(step, "a loop's step"), int) and step <= 0:
         raise mistake(f"a loop's step must be positive, got {step}")
     bounds = common(*(integer(bound, "a loop's bound") for bound in (start, stop, step)))
     builder, body = current(), Body(ast.For)
@@ -67,7 +78,7 @@ def loop(start: Value | int, stop: Value | int | None = None, step: Value | int 
         cell.ssa = result
 
 
-@contextmanager
+@with_statement
 def when(condition: Value | bool) -> Iterator[None]:
     """Runs the body in the threads where the condition holds."""
     if condition is True:
@@ -77,11 +88,11 @@ def when(condition: Value | bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
+@with_statement
 def branch(condition: Value | bool) -> Iterator[Scope]:
-    truth = as_value(condition).cast(Element.BOOL)
-    if truth.lanes is not None:
-        raise mistake(f"a branch needs a scalar condition, got {truth.lanes} lanes: use `select` on vectors")
+    taken = truth(condition)
+    if taken.lanes is not None:
+        raise mistake(f"a branch needs a scalar condition, got {taken.lanes} lanes: use `select` on vectors")
     builder, body = current(), Body(ast.With)
     before = {cell: cell.ssa for cell in builder.scope.cells}
     scope = builder.open()
@@ -91,7 +102,7 @@ def branch(condition: Value | bool) -> Iterator[Scope]:
     emit(scf.YieldOp(*(cell.ssa for cell in changed)))
     builder.close(scope)
     skipped = Region(Block([located(scf.YieldOp(*map(before.__getitem__, changed)))]) if changed else ())
-    op = emit(scf.IfOp(truth.ssa, [cell.ssa.type for cell in changed], Region(scope.block), skipped))
+    op = emit(scf.IfOp(taken.ssa, [cell.ssa.type for cell in changed], Region(scope.block), skipped))
     for cell, result in zip(changed, op.results, strict=True):
         cell.ssa = result
 

@@ -10,7 +10,7 @@ from boxlift.dialects.nvvm.wgmma import LayoutAttr, LdMatrixOp, StMatrixOp
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS, accumulator_offset, accumulator_origin
 from boxlift.hopper.limits import BANK_BYTES, SHARED_BANKS, WARP_THREADS
-from boxlift.language.builder import emit, mistake
+from boxlift.language.builder import emit, expect, mistake, shown, whole
 from boxlift.language.threads import require_warpgroups, thread_index
 from boxlift.language.tiles import Tile, pointer
 from boxlift.language.values import Value, concatenate, select
@@ -21,6 +21,7 @@ _MATRIX = 8
 
 def positions(rows: int, columns: int) -> list[tuple[Value, Value]]:
     """The row and the column of each element that this thread holds of such an accumulator."""
+    _require_shape((whole(rows, "rows"), whole(columns, "columns")))
     row, column = accumulator_origin(thread_index() % WARPGROUP_THREADS)
     offsets = [accumulator_offset(lane) for lane in range(columns // 2)]
     return [
@@ -37,7 +38,9 @@ def store(tile: Tile, values: Value) -> None:
     """
     lanes = _lanes(tile)
     if not isinstance(values, Value) or values.lanes != lanes:
-        raise mistake(f"a tile of shape {tile.shape} takes {lanes} lanes from each thread, got {values!r}")
+        raise mistake(
+            f"a tile of shape {tile.shape} takes {lanes} lanes from each thread, got {shown(values)}"
+        )
     values = values.cast(tile.element)
     if _by_matrices(tile):
         words = values.bitcast(Element.I32)
@@ -69,11 +72,13 @@ def load(tile: Tile) -> Value:
 
 def _lanes(tile: Tile) -> int:
     require_warpgroups("moving an accumulator")
-    if len(tile.shape) != 2 or tile.shape[0] % WGMMA_ROWS or tile.shape[1] % _MATRIX:
-        raise mistake(
-            f"the tile needs a multiple of {WGMMA_ROWS} rows and of {_MATRIX} columns, got {tile.shape}"
-        )
+    _require_shape(expect(tile, Tile).shape)
     return tile.shape[0] * tile.shape[1] // WARPGROUP_THREADS
+
+
+def _require_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or shape[0] % WGMMA_ROWS or shape[1] % _MATRIX:
+        raise mistake(f"this needs a multiple of {WGMMA_ROWS} rows and of {_MATRIX} columns, got {shape}")
 
 
 def _by_matrices(tile: Tile) -> bool:

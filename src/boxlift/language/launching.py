@@ -13,6 +13,8 @@ from boxlift.hopper.arrays import is_array
 from boxlift.language.arguments import Argument, Kind, classify
 from boxlift.language.module import Module
 from boxlift.language.reports import with_python
+from boxlift.language.statements import require_all_begun
+from boxlift.language.threads import warp_index
 from boxlift.runtime import Driver, EmulatorDriver, Launcher, Program
 from boxlift.runtime.torch_streams import driver_on_torch_stream
 
@@ -92,7 +94,9 @@ class Kernel:
         try:
             launcher(driver, values)
         except KernelFault as fault:
-            raise with_python(fault) from None
+            named = zip(self._signature.parameters, arguments, strict=False)
+            owners = [name for name, argument in named for _ in range(argument.kind.parameter_count)]
+            raise with_python(fault, owners) from None
 
     def _prepare(
         self, arguments: tuple[Argument, ...], constants: Constants, grid: tuple[int, ...]
@@ -114,7 +118,9 @@ class Kernel:
             grid = [module.index_argument() for _ in range(3)]
             parameters = [kind.declare(module) for kind in kinds]
         with module.kernel():
+            warp_index()
             result = self._function(*parameters, **{name: value for name, _, value in constants})
+            require_all_begun()
         if result is not None:
             raise InputError(f"the kernel {name} returns {result!r}, but a kernel can only store its results")
         module.launch(*grid)

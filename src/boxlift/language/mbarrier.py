@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xdsl.dialects import llvm
@@ -13,7 +13,7 @@ from boxlift.dialects import nvgpu, nvvm
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import MBARRIER_BYTES
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
-from boxlift.language.builder import current, emit, mistake
+from boxlift.language.builder import current, emit, expect, mistake, whole
 from boxlift.language.values import Value, as_value, index, integer
 
 __all__ = ["Barrier", "create", "fence_init"]
@@ -45,9 +45,12 @@ class Barrier:
             raise mistake(f"there are barriers 0 to {self._count - 1}, got the index {number}")
         return replace(self, _number=number)
 
+    def __iter__(self) -> Iterator[Barrier]:
+        return map(self.__getitem__, range(self._count))
+
     def init(self, *, arrivals: Value | int) -> None:
         """Sets how many arrivals end a phase. On a row, for all of them. One thread calls this."""
-        for barrier in [self] if self._number is not None else map(self.__getitem__, range(self._count)):
+        for barrier in [self] if self._number is not None else self:
             emit(nvgpu.MBarrierInitOp(*operands(barrier), index(integer(arrivals, "a count")).ssa))
 
     def arrive(self, *, block: Value | int | None = None) -> None:
@@ -71,9 +74,9 @@ class Barrier:
 
 def create(count: int = 1) -> Barrier:
     """A row of barriers. They need `init`, and then a `sync_threads` before any other thread uses them."""
-    builder = current()
-    builder.barrier_count += operator.index(count)
-    if count < 1 or builder.barrier_count > MAX_BARRIERS:
+    builder, count = current(), whole(count, "a count of barriers", least=1)
+    builder.barrier_count += count
+    if builder.barrier_count > MAX_BARRIERS:
         raise mistake(
             f"a kernel has 1 to {MAX_BARRIERS} barriers, but {count} here make {builder.barrier_count}"
         )
@@ -88,8 +91,6 @@ def fence_init() -> None:
 
 def operands(barrier: Barrier) -> tuple[SSAValue, SSAValue]:
     """The group and the index, as the `nvgpu` ops take them."""
-    if not isinstance(barrier, Barrier):
-        raise mistake(f"expected a barrier, got {type(barrier).__name__}")
-    if barrier._number is None and barrier._count > 1:
+    if expect(barrier, Barrier)._number is None and barrier._count > 1:
         raise mistake(f"this is a row of {barrier._count} barriers: index it to pick one")
     return barrier._group, index(0 if barrier._number is None else barrier._number).ssa

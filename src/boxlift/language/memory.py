@@ -3,17 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 from xdsl.ir import SSAValue
 
-from boxlift.dialects import vector
+from boxlift.dialects import memref, vector
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import MAX_ACCESS_BYTES
-from boxlift.language.builder import emit, mistake
+from boxlift.language.builder import emit, mistake, whole
 from boxlift.language.types import scalar_type, shaped, stored_as
 from boxlift.language.values import Number, Value, constant, index, integer
 
 Index = Value | int | tuple[Value | int, ...]
+
+_ATOMIC_ELEMENTS = {element for element in Element if element.bytes >= (2 if element.is_float else 4)}
 
 
 def indices(at: Index | Sequence[Value | int]) -> list[Value | int]:
@@ -29,14 +32,14 @@ class Memory(ABC):
 
     def load(self, at: Index, lanes: int) -> Value:
         """Neighbours along the last axis, in one instruction. Their address is a multiple of their size."""
-        stored, size = stored_as(self.element), self._access_bytes(lanes)
+        stored, size = stored_as(self.element), self._access_bytes(whole(lanes, "a count of lanes"))
         buffer, offset = self._address(indices(at), lanes)
         op = emit(vector.LoadOp(buffer, [offset], shaped(scalar_type(stored), lanes), alignment=size))
         return Value(op.results[0], stored, lanes).cast(self.element)
 
     def store(self, at: Index, value: Value | Number) -> None:
         """The inverse of `load`. It casts the value to the memory's type."""
-        cast = value.cast(self.element) if isinstance(value, Value) else constant(value, self.element)
+        cast = self._converted(value)
         lanes = cast.lanes or 1
         size, stored = self._access_bytes(lanes), (cast if cast.lanes else cast.broadcast(1))
         buffer, offset = self._address(indices(at), lanes)
@@ -44,6 +47,18 @@ class Memory(ABC):
 
     def __setitem__(self, at: Index, value: Value | Number) -> None:
         self.store(at, value)
+
+    def atomic_add(self, at: Index, value: Value | Number) -> Value:
+        """Adds to one element in one step, and gives what it held. It orders no other access."""
+        cast = self._converted(value)
+        if cast.lanes or self.element not in _ATOMIC_ELEMENTS:
+            raise mistake(f"atomic_add takes a scalar of f16, bf16, or 32 or 64 bits, got {cast!r}")
+        buffer, offset = self._address(indices(at), 1)
+        op = memref.AtomicRMWOp("addf" if self.element.is_float else "addi", cast.ssa, buffer, [offset])
+        return Value(emit(op).result, self.element)
+
+    def _converted(self, value: Value | Number) -> Value:
+        return value.cast(self.element) if isinstance(value, Value) else constant(value, self.element)
 
     def _access_bytes(self, lanes: int) -> int:
         size = lanes * self.element.bytes
@@ -67,6 +82,9 @@ class Array(Memory):
 
     def __getitem__(self, at: Index) -> Value:
         return self.load(at, 1)[0]
+
+    def __iter__(self) -> NoReturn:
+        raise mistake("an array's length is known only when the kernel runs: use `loop(array.shape[0])`")
 
     def _address(self, at: Sequence[Value | int], lanes: int) -> tuple[SSAValue, SSAValue]:
         if len(at) != len(self.strides):

@@ -27,7 +27,7 @@ from boxlift.hopper.elements import Element
 from boxlift.hopper.recipe import Recipe
 from boxlift.language.builder import Builder, Scope, emit, entered, located
 from boxlift.language.memory import Array
-from boxlift.language.threads import entry_registers
+from boxlift.language.threads import entry_registers, require_registers_fit
 from boxlift.language.tiles import shared_type
 from boxlift.language.tma import Descriptor
 from boxlift.language.types import scalar_type, stored_as
@@ -101,6 +101,7 @@ class Module:
     def launch(self, *grid: Value) -> None:
         builder = self._builder
         with self.kernel():
+            require_registers_fit()
             emit(gpu.ReturnOp())
         with self.host():
             one = index(1).ssa
@@ -116,7 +117,7 @@ class Module:
             )
             emit(func.ReturnOp())
         kernel = gpu.FuncOp(self._name, Region(self._kernel.block), known_block_size=[builder.threads, 1, 1])
-        if builder.sets_registers:
+        if builder.registers:
             # ptxas ignores setmaxnreg unless it knows the count at the entry.
             kernel.attributes["nvvm.maxnreg"] = IntegerAttr(entry_registers(builder.threads), i32)
         host = func.FuncOp("launch", (self._host.block.arg_types, ()), Region(self._host.block))

@@ -1,12 +1,18 @@
 """A ring of stages between the thread that loads tiles and the warps that use them."""
 
-import operator
-
+from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import WARP_THREADS
 from boxlift.language import mbarrier, tma
-from boxlift.language.builder import current, mistake
+from boxlift.language.builder import current, mistake, whole
 from boxlift.language.control import Variable, when
-from boxlift.language.threads import meet_cluster, one_thread, sync_threads, sync_warp, thread_index
+from boxlift.language.threads import (
+    meet_cluster,
+    one_thread,
+    require_warps,
+    sync_threads,
+    sync_warp,
+    thread_index,
+)
 from boxlift.language.values import Value, select
 
 
@@ -19,10 +25,10 @@ class Pipeline:
     """
 
     def __init__(self, stages: int, *, consumer_warps: int, multicast: bool = False) -> None:
-        builder = current()
+        builder, stages = current(), whole(stages, "a count of stages", least=1)
         if len(builder.scope.threads) != builder.threads:
             raise mistake("a pipeline is made by the whole block: make it before the roles")
-        if not 0 < operator.index(consumer_warps) <= builder.threads // WARP_THREADS:
+        if not whole(consumer_warps, "consumer_warps", least=1) <= builder.threads // WARP_THREADS:
             raise mistake(f"the block has {builder.threads // WARP_THREADS} warps, got {consumer_warps=}")
         self._blocks = builder.cluster if multicast else 1
         self._full, self._empty = mbarrier.create(stages), mbarrier.create(stages)
@@ -57,6 +63,7 @@ class Pipeline:
 
         The fence is needed after ordinary reads of the stage, and not if only wgmmas read it.
         """
+        require_warps("release")
         stage, _ = self._to_release.advance()
         if fence:
             tma.fence()
@@ -64,6 +71,12 @@ class Pipeline:
         lane = thread_index() % WARP_THREADS
         with when(lane < self._blocks):
             self._empty[stage].arrive(block=lane if self._blocks > 1 else None)
+
+
+def skip(ring: Pipeline, count: Value) -> None:
+    """Passes over stages that other warps use. Parities repeat, so the next wait must follow theirs."""
+    ring._to_use.skip(count)
+    ring._to_release.skip(count)
 
 
 class _Place:
@@ -76,3 +89,7 @@ class _Place:
         wraps = stage == self._stages - 1
         self._stage.value, self._parity.value = select(wraps, 0, stage + 1), parity ^ wraps
         return stage, parity
+
+    def skip(self, count: Value) -> None:
+        laps, stage = divmod((self._stage.value + count).cast(Element.U32), self._stages)
+        self._stage.value, self._parity.value = stage, self._parity.value ^ laps & 1

@@ -2,10 +2,12 @@
 
 import linecache
 import re
+from collections.abc import Sequence
 
 from boxlift.errors import KernelFault
 
 _PLACE = re.compile(r"^  --> (?P<file>.+):(?P<line>\d+):\d+ \(PTX line \d+\)$", re.MULTILINE)
+_ARGUMENT = re.compile(r"(?<=of )argument (\d+)")
 _FUNCTIONS = {
     "bar.sync": "sync_threads",
     "CTA barrier": "sync_threads",
@@ -19,8 +21,11 @@ _FUNCTIONS = {
 }
 
 
-def with_python(fault: KernelFault) -> KernelFault:
-    """Quotes each line that the report names, and says which function gives each instruction in its fix."""
+def with_python(fault: KernelFault, owners: Sequence[str]) -> KernelFault:
+    """Quotes each line that the report names, and says which function gives each instruction in its fix.
+
+    `owners` has the name of the Python parameter behind each of the PTX kernel's.
+    """
 
     def quoted(place: re.Match[str]) -> str:
         source = linecache.getline(place["file"], int(place["line"])).strip()
@@ -31,4 +36,5 @@ def with_python(fault: KernelFault) -> KernelFault:
         f"{instruction} is `{name}`" for instruction, name in _FUNCTIONS.items() if instruction in fix
     ]
     note = [f"  in Python: {', '.join(glossary)}"] if glossary else []
-    return KernelFault(fault.kind, "\n".join([_PLACE.sub(quoted, fault.report), *note]))
+    report = _ARGUMENT.sub(lambda found: f"`{owners[int(found[1])]}`", fault.report)
+    return KernelFault(fault.kind, "\n".join([_PLACE.sub(quoted, report), *note]))

@@ -1,20 +1,21 @@
 """Where a thread is, what its role is, and how it meets the others."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
 from xdsl.dialects.builtin import IntegerAttr, i32
 
 from boxlift.dialects import gpu, op_class
+from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram
 from boxlift.dialects.nvvm import threads as nvvm
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS
 from boxlift.hopper.limits import MAX_BLOCK_THREADS, NAMED_BARRIERS, WARP_THREADS
 from boxlift.hopper.occupancy import MULTIPROCESSOR_REGISTERS, REGISTER_STEP
-from boxlift.language.builder import current, emit, mistake, pure
-from boxlift.language.control import branch, when
+from boxlift.language.builder import current, emit, mistake, pure, whole
+from boxlift.language.control import branch
+from boxlift.language.statements import with_statement
 from boxlift.language.values import Number, Value, as_value, concatenate, constant
 
 # Named barrier 0 is the block's, the next are the warpgroups', and the rest go to roles.
@@ -50,20 +51,24 @@ def cluster_rank() -> Value:
 
 
 def warp_index() -> Value:
-    """This warp's number in its block. The whole warp takes part."""
+    """This warp's number in its block. An author's kernel asks first at its entry, where warps are whole."""
     # From a shuffle, ptxas can tell that all lanes agree, and keeps what follows in uniform registers.
     number = (thread_index() // WARP_THREADS).ssa
     lane, width = (constant(each, Element.I32).ssa for each in (0, WARP_THREADS))
     return Value(pure("warp", lambda: gpu.ShuffleOp("idx", number, lane, width)), Element.I32)
 
 
-@contextmanager
+@with_statement
 def warps(first: int, count: int = 1, *, registers: int | None = None) -> Iterator[Value]:
     """Gives these warps a role: only they run the body. Yields a thread's number among theirs.
 
     `registers` sets how many each of their threads keeps from then on. It needs whole warpgroups.
     """
-    builder = current()
+    builder, first, count = (
+        current(),
+        whole(first, "the first warp"),
+        whole(count, "a count of warps", least=1),
+    )
     outer, role = builder.scope.threads, range(first * WARP_THREADS, (first + count) * WARP_THREADS)
     if not outer.start <= role.start < role.stop <= outer.stop:
         raise mistake(
@@ -76,7 +81,7 @@ def warps(first: int, count: int = 1, *, registers: int | None = None) -> Iterat
         scope.threads = role
         scope.barrier = builder.roles.setdefault(role, _FIRST_ROLE_BARRIER + len(builder.roles))
         if registers is not None:
-            _set_registers(registers)
+            _set_registers(whole(registers, "a count of registers"))
         yield thread_index() - role.start
 
 
@@ -88,12 +93,36 @@ def entry_registers(threads: int) -> int:
 def _set_registers(count: int) -> None:
     require_warpgroups("setting registers")
     builder = current()
-    builder.sets_registers = True
-    action = nvvm.RegisterActionAttr("increase" if count > entry_registers(builder.threads) else "decrease")
+    groups, entry = builder.scope.threads[::WARPGROUP_THREADS], entry_registers(builder.threads)
+    directions = {count > builder.registers.get(group, entry) for group in groups}
+    if len(directions) > 1:
+        raise mistake(f"some of these warps have more registers than {count} and some fewer: set them apart")
+    builder.registers |= dict.fromkeys(groups, count)
+    builder.registers_set_at = builder.scope.opened_at
+    action = nvvm.RegisterActionAttr("increase" if directions.pop() else "decrease")
     emit(nvvm.SetMaxRegisterOp.create(properties={"regCount": IntegerAttr(count, i32), "action": action}))
 
 
+def require_registers_fit() -> None:
+    """A warpgroup would wait for good for registers that no other gives up."""
+    builder = current()
+    entry = entry_registers(builder.threads)
+    counts = [builder.registers.get(group, entry) for group in range(0, builder.threads, WARPGROUP_THREADS)]
+    if sum(counts) > entry * len(counts):
+        message = (
+            f"the warpgroups ask for {' + '.join(map(str, counts))} registers a thread, "
+            f"but start with {entry} each, so they can have {entry * len(counts)} in all"
+        )
+        raise InvalidProgram(Diagnostic(builder.registers_set_at, message))
+
+
+def require_warps(what: str) -> None:
+    if len(current().scope.threads) < WARP_THREADS:
+        raise mistake(f"{what} needs other threads to take part: move it out of `one_thread`")
+
+
 def require_warpgroups(what: str) -> None:
+    require_warps(what)
     threads = current().scope.threads
     if threads.start % WARPGROUP_THREADS or threads.stop % WARPGROUP_THREADS:
         raise mistake(
@@ -102,15 +131,17 @@ def require_warpgroups(what: str) -> None:
         )
 
 
-@contextmanager
+@with_statement
 def one_thread() -> Iterator[None]:
     """Runs the body in the first thread of the role, or outside a role, of the block."""
-    with when(thread_index() == current().scope.threads.start):
+    with branch(thread_index() == current().scope.threads.start) as scope:
+        scope.threads = scope.threads[:1]
         yield
 
 
 def sync_threads() -> None:
     """Waits for every thread of the role, or outside a role, of the block. Orders their ordinary accesses."""
+    require_warps("sync_threads")
     scope = current().scope
     if not scope.barrier:
         emit(gpu.BarrierOp())
@@ -131,11 +162,14 @@ def _named_barrier(number: Value | int, threads: int) -> None:
 
 
 def sync_warp() -> None:
+    """The same for the lanes of this thread's warp."""
+    require_warps("sync_warp")
     emit(nvvm.SyncWarpOp.create(operands=[as_value(-1).ssa]))
 
 
 def sync_cluster() -> None:
     """The same for every thread of every block of the cluster."""
+    require_warps("sync_cluster")
     meet_cluster("arrive")
 
 
@@ -145,8 +179,15 @@ def meet_cluster(arrival: Literal["arrive", "arrive.relaxed"]) -> None:
         emit(op_class(f"nvvm.cluster.{step}").create())
 
 
-def butterfly(value: Value, lane_mask: int) -> Value:
+def butterfly(value: Value | Number, lane_mask: int) -> Value:
     """The value that the lane `lane ^ lane_mask` holds. The whole warp takes part."""
+    require_warps("butterfly")
+    if whole(lane_mask, "a mask of lanes") >= WARP_THREADS:
+        raise mistake(f"a warp has the lanes 0 to {WARP_THREADS - 1}, so the mask {lane_mask} leaves it")
+    value = as_value(value)
+    if value.element is Element.BOOL:
+        return butterfly(value.cast(Element.I32), lane_mask) != 0
+    value = value.cast(value.element)
     mask, width = (constant(number, Element.I32).ssa for number in (lane_mask, WARP_THREADS))
 
     def traded(scalar: Value) -> Value:
@@ -157,8 +198,3 @@ def butterfly(value: Value, lane_mask: int) -> Value:
     packs = value.lanes * value.element.bytes % Element.I32.bytes == 0
     words = value.bitcast(Element.I32) if packs else value
     return concatenate([traded(word) for word in words]).bitcast(value.element)
-
-
-def printf(text: str, *values: Value | Number) -> None:
-    """C's printf, in every thread that gets here."""
-    emit(gpu.PrintfOp(text, [as_value(value).ssa for value in values]))

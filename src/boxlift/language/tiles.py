@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, overload
@@ -18,7 +17,7 @@ from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
 from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES, SWIZZLE_SPANS, swizzled
-from boxlift.language.builder import current, mistake, pure
+from boxlift.language.builder import current, mistake, pure, whole
 from boxlift.language.memory import Array, Index, Memory, indices
 from boxlift.language.types import checked, scalar_type, stored_as
 from boxlift.language.values import Value, index, integer
@@ -84,12 +83,16 @@ class Tile(Memory):
             tile = replace(tile, shape=tile.shape[1:], placement=placement)
         return tile
 
+    def __iter__(self) -> Iterator[Any]:
+        return (self[number] for number in range(self.shape[0]))
+
     def part(self, number: Value | int, size: int, axis: int = 0) -> Tile:
         """Cuts an axis into parts of `size`, and gives one of them."""
-        if not -len(self.shape) <= axis < len(self.shape):
+        size = whole(size, "the size of a part", least=1)
+        if not isinstance(axis, int) or not -len(self.shape) <= axis < len(self.shape):
             raise mistake(f"a tile of shape {self.shape} has no axis {axis}")
         number, axis, old = integer(number, "an index"), axis % len(self.shape), self.placement
-        if size < 1 or self.shape[axis] % size:
+        if self.shape[axis] % size:
             raise mistake(f"an axis of {self.shape[axis]} does not divide into parts of {size}")
         if size == self.shape[axis] and isinstance(number, Value):
             return self
@@ -135,10 +138,12 @@ def shared(shape: int | Sequence[int], element: Element, *, swizzle: int = 0) ->
 
 def allocate(shape: int | Sequence[int], element: Element, swizzle: int, count: int | None = None) -> Tile:
     """`count` adds a first axis, along which each tile is aligned as the first is."""
-    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    if not sizes or min(sizes) < 1 or (count is not None and operator.index(count) < 1):
-        raise mistake(f"a tile needs at least one element, got the shape {shape} and the count {count or 1}")
-    if swizzle not in SWIZZLE_SPANS:
+    given = shape if isinstance(shape, Sequence) else [shape]
+    sizes = tuple(whole(size, "a tile's extent", least=1) for size in given)
+    count = None if count is None else whole(count, "a count of tiles", least=1)
+    if not sizes:
+        raise mistake("a tile needs at least one axis")
+    if whole(swizzle, "swizzle") not in SWIZZLE_SPANS:
         raise mistake(f"swizzle must be one of {SWIZZLE_SPANS}, got {swizzle!r}")
     row_bytes = sizes[-1] * checked(element).bytes
     pitch = swizzle or row_bytes

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import SSAValue
@@ -13,7 +13,7 @@ from boxlift.dialects import nvgpu, nvvm
 from boxlift.hopper.elements import Element
 from boxlift.hopper.limits import TMA_SHARED_ALIGNMENT_BYTES
 from boxlift.language import mbarrier
-from boxlift.language.builder import emit, mistake
+from boxlift.language.builder import emit, expect, mistake, whole
 from boxlift.language.memory import Index, indices
 from boxlift.language.tiles import Tile, allocate, as_memref
 from boxlift.language.values import Value, as_value, index, integer
@@ -32,6 +32,9 @@ class Descriptor:
     shape: tuple[Value, ...] = ()
     """The tensor's."""
 
+    def __getitem__(self, at: Index) -> NoReturn:
+        raise mistake("only TMA reads through a map: load a tile, or pass the array as another argument")
+
     def tile(self, count: int | None = None) -> Tile:
         """Allocates shared memory for one box, or for `count` of them along a new first axis."""
         return allocate(self.box, self.element, self.swizzle, count)
@@ -39,7 +42,7 @@ class Descriptor:
 
 def prefetch(descriptor: Descriptor) -> None:
     """Fetches the map itself into a cache, ahead of its first copy."""
-    emit(nvgpu.TmaPrefetchDescriptorOp(descriptor.ssa))
+    emit(nvgpu.TmaPrefetchDescriptorOp(expect(descriptor, Descriptor).ssa))
 
 
 def load(
@@ -54,6 +57,8 @@ def load(
 
     `multicast` has a bit for each block of the cluster that gets the tile, and the bytes on its own barrier.
     """
+    if isinstance(multicast, bool):
+        raise mistake("multicast has a bit for each block that gets the tile, as in 0b11")
     mask = None if multicast is None else as_value(integer(multicast, "a mask")).cast(Element.U16).ssa
     for coordinates, box in _boxes(descriptor, corner, tile):
         group, number = mbarrier.operands(barrier)
@@ -78,7 +83,7 @@ def commit_stores() -> None:
 
 def wait_stores(pending: int = 0, *, written: bool = False) -> None:
     """Waits until all but this thread's newest `pending` groups have read their tiles, or been `written`."""
-    emit(nvvm.CpAsyncBulkWaitGroupOp(pending, read=not written))
+    emit(nvvm.CpAsyncBulkWaitGroupOp(whole(pending, "pending"), read=not written))
 
 
 def _boxes(descriptor: Descriptor, corner: Index, tile: Tile) -> Iterator[tuple[list[SSAValue], SSAValue]]:

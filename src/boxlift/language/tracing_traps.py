@@ -5,61 +5,122 @@ Python name cannot carry a value into the next iteration or out of the branch.
 """
 
 import ast
+import inspect
 import linecache
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import islice
 from numbers import Number
+from types import FrameType
 
-from boxlift.language.builder import author_frame, current, mistake
+from boxlift.dialects.diagnostics import Diagnostic, InvalidProgram, Place
+from boxlift.language.builder import author_frame, current
 from boxlift.language.values import Value
 
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+_MAX_DEPTH, _MAX_ITEMS = 3, 256
+"""How far the search for assigned items goes into lists, dictionaries and objects."""
 
 
 class Body:
     """Made as the author's `for` or `with` starts. At a bare prompt, with no source, it is blind."""
 
     def __init__(self, kind: type[ast.For] | type[ast.With]) -> None:
-        self._statement: ast.For | ast.With | None = None
-        self._function: ast.FunctionDef | None = None
-        if not current().checking:
-            return
-        self._frame = frame = author_frame()
-        source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
-        self._statement, self._function = _headers(source).get((kind, frame.f_lineno), (None, None))
-        if self._statement is None:
-            return
-        self._before = dict(frame.f_locals)
-        for jump in _jumps(self._statement.body):
-            if kind is ast.With or not isinstance(jump, ast.Continue):
-                raise mistake(
-                    f"`{type(jump).__name__.lower()}` cannot leave a kernel's loop or branch: "
-                    "put what it would skip under `when`",
-                    jump.lineno,
+        self._watches: list[_Watch] = []
+        frame = author_frame() if current().checking else None
+        while frame is not None:
+            source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+            if found := _headers(source).get((kind, frame.f_lineno)):
+                self._watches.append(_Watch(frame, *found))
+            # The author's own generator or context manager lends the body to its caller.
+            frame = author_frame(frame.f_back) if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+
+    def end(self) -> None:
+        for watch in self._watches:
+            watch.end()
+
+
+class _Watch:
+    def __init__(self, frame: FrameType, statement: ast.For | ast.With, function: ast.FunctionDef) -> None:
+        self._frame, self._statement, self._function = frame, statement, function
+        self._names_before = dict(frame.f_locals)
+        self._items_before = dict(self._items())
+        match statement:
+            case ast.For(iter=ast.Call(func=ast.Name(id="enumerate" | "zip" as name))):
+                message = (
+                    f"`{name}` would take only one step of a kernel's loop: work from the loop's counter"
+                )
+                raise self._mistake(message, statement)
+        for jump in _jumps(statement.body):
+            if isinstance(statement, ast.With) or not isinstance(jump, ast.Continue):
+                keyword = type(jump).__name__.lower()
+                raise self._mistake(
+                    f"`{keyword}` cannot leave a kernel's loop or branch: put the rest under `when`",
+                    jump,
                 )
 
     def end(self) -> None:
         statement = self._statement
-        if statement is None or self._function is None:
-            return
+        after = (name for name in _names(self._function.body) if name.lineno > (statement.end_lineno or 0))
+        goals = dict.fromkeys(
+            _read_first(after), f"out of the {'loop' if isinstance(statement, ast.For) else 'branch'}"
+        )
         if isinstance(statement, ast.For):
-            later, goal = _names([statement.target, *statement.body]), "into the next iteration"
-        else:
-            names = _names(self._function.body)
-            later, goal = (n for n in names if n.lineno > (statement.end_lineno or 0)), "out of the branch"
-        first_mentions: dict[str, ast.Name] = {}
-        for node in later:
-            first_mentions.setdefault(node.id, node)
+            goals |= dict.fromkeys(
+                _read_first(_names([statement.target, *statement.body])), "into the next iteration"
+            )
         for name, value in self._frame.f_locals.items():
-            old, mention = self._before.get(name), first_mentions.get(name)
-            is_read = mention is not None and isinstance(mention.ctx, ast.Load)
-            if is_read and old is not value and isinstance(old, Value | Number):
-                stores = (n for n in _names(statement.body) if n.id == name and isinstance(n.ctx, ast.Store))
-                raise mistake(
-                    f"assigning to `{name}` cannot carry a value {goal}: make it a `Variable`, "
-                    f"and assign to `{name}.value`",
-                    next(stores, statement).lineno,
-                )
+            if name in goals and self._names_before.get(name, value) is not value:
+                raise self._uncarried(name, name, goals[name])
+        for (name, path), value in self._items():
+            old = self._items_before.get((name, path), value)
+            if name in goals and old is not value:
+                raise self._uncarried(name, name + path, goals[name])
+
+    def _items(self) -> Iterator[tuple[tuple[str, str], object]]:
+        """Of the objects that the names held at the start."""
+        for name, value in self._names_before.items():
+            yield from (((name, path), item) for path, item in _numbers_in(value, _MAX_DEPTH))
+
+    def _uncarried(self, name: str, text: str, goal: str) -> InvalidProgram:
+        nodes = (node for statement in self._statement.body for node in ast.walk(statement))
+        stores = (
+            node
+            for node in nodes
+            if isinstance(node, ast.Name | ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if next(_names([node]), ast.Name("")).id == name
+        )
+        return self._mistake(
+            f"assigning to `{text}` cannot carry anything {goal}: keep a number or a value in a `Variable`, "
+            "and assign to its `.value`",
+            next(stores, self._statement),
+        )
+
+    def _mistake(self, message: str, node: ast.stmt | ast.expr) -> InvalidProgram:
+        return InvalidProgram(Diagnostic(Place(self._frame.f_code.co_filename, node.lineno, 1), message))
+
+
+def _numbers_in(holder: object, depth: int) -> Iterator[tuple[str, object]]:
+    """The numbers and values inside, each with the Python that reaches it."""
+    items: Iterable[tuple[str, object]] = ()
+    if isinstance(holder, list | tuple):
+        items = ((f"[{i}]", item) for i, item in enumerate(holder))
+    elif isinstance(holder, dict):
+        items = ((f"[{key!r}]", item) for key, item in holder.items())
+    elif not (inspect.ismodule(holder) or callable(holder) or type(holder).__module__.startswith("boxlift.")):
+        items = ((f".{name}", item) for name, item in getattr(holder, "__dict__", {}).items())
+    for path, item in islice(items, _MAX_ITEMS):
+        if isinstance(item, Value | Number):
+            yield path, item
+        elif depth > 1:
+            yield from ((path + rest, inner) for rest, inner in _numbers_in(item, depth - 1))
+
+
+def _read_first(names: Iterable[ast.Name]) -> list[str]:
+    first: dict[str, ast.Name] = {}
+    for node in names:
+        first.setdefault(node.id, node)
+    return [name for name, node in first.items() if isinstance(node.ctx, ast.Load)]
 
 
 @lru_cache(maxsize=16)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, overload
 
 import numpy as np
 from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr
@@ -13,10 +13,12 @@ from xdsl.ir import Attribute, SSAValue
 
 from boxlift.dialects import arith, op_class, vector
 from boxlift.hopper.elements import Element
-from boxlift.language.builder import mistake, pure
+from boxlift.language.builder import mistake, pure, shown, unexpected, whole
 from boxlift.language.types import checked, promoted, scalar_type, shaped
 
 Number = bool | int | float
+
+_MAX_UNROLLED_POWER = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Value:
         """A vector with this scalar in every lane."""
         if self.lanes is not None:
             raise mistake(f"only a scalar can be broadcast, got a vector of {self.lanes} lanes")
-        scalar = self.cast(self.element)
+        scalar, lanes = self.cast(self.element), whole(lanes, "a count of lanes", least=1)
         result = shaped(scalar.ssa.type, lanes)
         made = pure((scalar.ssa, result), lambda: vector.BroadcastOp(scalar.ssa, result))
         return Value(made, self.element, lanes)
@@ -62,7 +64,7 @@ class Value:
 
     def _require_lanes(self, lanes: Sequence[int]) -> None:
         for lane in lanes:
-            if isinstance(lane, Value | slice) or not 0 <= lane < (self.lanes or 0):
+            if not isinstance(lane, int | np.integer) or not 0 <= lane < (self.lanes or 0):
                 has = f"lanes 0 to {self.lanes - 1}" if self.lanes else "no lanes"
                 raise mistake(f"a lane is picked by a Python integer, and this value has {has}; got {lane!r}")
 
@@ -146,6 +148,16 @@ class Value:
     def __mul__(self, other: Value | Number) -> Value:
         return self if self._is_identity(other, 1) else _arithmetic(self, other, "mulf", "muli")
 
+    def __pow__(self, other: Value | Number) -> Value:
+        if isinstance(other, int) and 0 < other <= _MAX_UNROLLED_POWER:
+            return functools.reduce(Value.__mul__, [self] * other)
+        if not common(self, other)[0].element.is_float:
+            raise mistake(f"an integer's exponent is a Python integer from 1 to {_MAX_UNROLLED_POWER}")
+        return float_function("powf", self, other)
+
+    def __rpow__(self, other: Number) -> Value:
+        return common(other, self)[0] ** self
+
     def __truediv__(self, other: Value | Number) -> Value:
         left, right = common(self, other)
         return quotient(left if left.element.is_float else left.cast(Element.F32), right)
@@ -156,6 +168,7 @@ class Value:
     def __floordiv__(self, other: Value | Number) -> Value:
         if self._is_identity(other, 1):
             return self
+        _require_divisor(other)
         if self._is_power_of_two(other):
             return self >> int(other).bit_length() - 1
         return _binary(self, other, None, "floordivsi", "divui", symbol="//")
@@ -164,6 +177,7 @@ class Value:
         return common(other, self)[0] // self
 
     def __mod__(self, other: Value | Number) -> Value:
+        _require_divisor(other)
         if self._is_power_of_two(other):
             return self & other - 1
         rest = _binary(self, other, None, "remsi", "remui", symbol="%")
@@ -174,8 +188,18 @@ class Value:
     def __rmod__(self, other: Number) -> Value:
         return common(other, self)[0] % self
 
+    def __divmod__(self, other: Value | Number) -> tuple[Value, Value]:
+        return self // other, self % other
+
     def _is_power_of_two(self, other: Value | Number) -> bool:
-        return isinstance(other, int) and other > 0 and other.bit_count() == 1 and not self.element.is_float
+        is_power = isinstance(other, int) and other > 0 and other.bit_count() == 1
+        return is_power and not self.element.is_float and other in _span(self.element)
+
+    def _distance(self, bits: Value | Number) -> Value | Number:
+        width = 8 * self.element.bytes
+        if isinstance(bits, int) and not 0 <= bits < width:
+            raise mistake(f"{self.element} shifts by 0 to {width - 1} bits, got {bits}")
+        return bits
 
     def __and__(self, other: Value | Number) -> Value:
         if other is True and self.element is Element.BOOL:
@@ -189,16 +213,21 @@ class Value:
         return self if self._is_identity(other, 0) else _binary(self, other, None, "xori", symbol="^")
 
     def __lshift__(self, other: Value | Number) -> Value:
-        return self if self._is_identity(other, 0) else _binary(self, other, None, "shli", symbol="<<")
+        if self._is_identity(other, 0):
+            return self
+        return _binary(self, self._distance(other), None, "shli", symbol="<<")
 
     def __rlshift__(self, other: Number) -> Value:
         return common(other, self)[0] << self
 
     def __rshift__(self, other: Value | Number) -> Value:
-        return _binary(self, other, None, "shrsi", "shrui", symbol=">>")
+        return _binary(self, self._distance(other), None, "shrsi", "shrui", symbol=">>")
 
     def __rrshift__(self, other: Number) -> Value:
         return common(other, self)[0] >> self
+
+    def __pos__(self) -> Value:
+        return self
 
     def __neg__(self) -> Value:
         return _apply("arith.negf", self) if self.element.is_float else 0 - self
@@ -216,8 +245,11 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise mistake(
             "this is known only when the kernel runs, so Python cannot branch on it: "
-            "use `when` or `select` for `if`, and &, | and ~ for `and`, `or` and `not`"
+            "use `when` or `select` for `if`, &, | and ~ for `and`, `or` and `not`, and `minimum` for `min`"
         )
+
+    def __float__(self) -> NoReturn:
+        raise mistake("this is known only when the kernel runs: use `.cast` and the language's own `math`")
 
     def __index__(self) -> NoReturn:
         raise mistake(
@@ -227,7 +259,9 @@ class Value:
 
 
 def constant(value: Number, element: Element) -> Value:
-    scalar = scalar_type(element)
+    """A Python number as a value of this type."""
+    scalar = scalar_type(checked(element))
+    number_element(value)
 
     def make() -> arith.ConstantOp:
         if element.is_float:
@@ -255,7 +289,7 @@ def integer(value: Value | int, what: str) -> Value | int:
     if isinstance(value, int | np.integer):
         return int(value)
     if not isinstance(value, Value) or value.element.is_float or value.lanes is not None:
-        raise mistake(f"{what} must be one integer, got {value!r}")
+        raise mistake(f"{what} must be one integer, got {shown(value)}")
     return value
 
 
@@ -267,8 +301,36 @@ def number_element(number: object) -> Element:
         return Element.I32 if -(2**31) <= number < 2**31 else Element.I64
     if isinstance(number, float | np.floating):
         return Element.F32
-    hint = ": use its `.value`" if type(number).__name__ == "Variable" else ""
-    raise mistake(f"expected a value or a number, got {type(number).__name__}{hint}")
+    raise unexpected(number, "a number" if isinstance(number, Value) else "a value or a number")
+
+
+def _span(element: Element) -> range:
+    count = 2 if element is Element.BOOL else 1 << 8 * element.bytes
+    return range(-count // 2, count // 2) if element.is_signed_integer else range(count)
+
+
+def _require_exact(element: Element, *operands: Value | Number) -> None:
+    """For the ops to which a sign matters, so that a number must not wrap."""
+    for operand in operands:
+        if (
+            isinstance(operand, int | np.integer)
+            and not element.is_float
+            and int(operand) not in _span(element)
+        ):
+            raise mistake(f"{operand} does not fit in {element}: cast the other operand to a wider type")
+
+
+def _require_divisor(divisor: Value | Number) -> None:
+    if isinstance(divisor, int) and not divisor:
+        raise mistake("this divides an integer by zero")
+
+
+def truth(condition: Value | bool) -> Value:
+    """No integer will do: `~` of one, and even of Python's `True`, is not its opposite."""
+    value = as_value(condition)
+    if value.element is not Element.BOOL:
+        raise mistake(f"a condition must be a truth, got {condition!r}: compare it, as in `x != 0`")
+    return value
 
 
 def as_value(value: Value | Number) -> Value:
@@ -305,12 +367,12 @@ def assignable(value: Value | Number, target: Value) -> Value:
     return converted
 
 
-def select(condition: Value, if_true: Value | Number, if_false: Value | Number) -> Value:
+def select(condition: Value | bool, if_true: Value | Number, if_false: Value | Number) -> Value:
     """Lane by lane. Both sides are computed."""
-    truth, sides = as_value(condition).cast(Element.BOOL), common(if_true, if_false)
-    if truth.lanes is not None and sides[0].lanes != truth.lanes:
-        sides = common(*sides, constant(0, sides[0].element).broadcast(truth.lanes))[:2]
-    operands = truth.ssa, sides[0].ssa, sides[1].ssa
+    chosen, sides = truth(condition), common(if_true, if_false)
+    if chosen.lanes is not None and sides[0].lanes != chosen.lanes:
+        sides = common(*sides, constant(0, sides[0].element).broadcast(chosen.lanes))[:2]
+    operands = chosen.ssa, sides[0].ssa, sides[1].ssa
     return replace(sides[0], ssa=pure(("select", *operands), lambda: arith.SelectOp(*operands)))
 
 
@@ -333,34 +395,33 @@ def remainder(dividend: Value, divisor: Value | Number) -> Value:
     return _binary(dividend, divisor, "remf", "remsi", "remui")
 
 
-def ceil_div(dividend: Value | int, divisor: Value | int) -> Value:
-    """For integers that are not negative."""
+@overload
+def ceil_div(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dividend: Value, divisor: Value | int) -> Value: ...
+@overload
+def ceil_div(dividend: int, divisor: Value) -> Value: ...
+def ceil_div(dividend: Value | int, divisor: Value | int) -> Value | int:
+    """For integers that are not negative. Two of Python's give one, also outside a kernel."""
+    _require_divisor(divisor)
+    if isinstance(dividend, int | np.integer) and isinstance(divisor, int | np.integer):
+        return -(-int(dividend) // int(divisor))
     if isinstance(dividend, Value) and dividend._is_identity(divisor, 1):
         return dividend
     return _binary(dividend, divisor, None, "ceildivui", symbol="ceil_div")
 
 
-def math(name: str, *operands: Value | Number) -> Value:
-    """A function of floats by its name in MLIR's math dialect, such as "exp", "tanh" or "fma"."""
-    if (count := _float_functions().get(name)) is None:
-        raise mistake(f"there is no math function {name!r}. There are: {', '.join(_float_functions())}")
-    if count != len(operands):
-        raise mistake(f"{name} takes {count} operands, got {len(operands)}")
+def float_function(name: str, *operands: Value | Number) -> Value:
+    """By its name in MLIR's math dialect."""
     return _apply(f"math.{name}", *common(*operands, 0.0)[:-1])
 
 
-@functools.cache
-def _float_functions() -> dict[str, int]:
-    """The number of operands of each."""
-    unary = (
-        "absf acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log10 "
-        "log1p log2 round roundeven rsqrt sin sinh sqrt tan tanh trunc"
-    )
-    return {**dict.fromkeys(unary.split(), 1), "atan2": 2, "copysign": 2, "powf": 2, "fma": 3}
-
-
-def concatenate(values: Sequence[Value]) -> Value:
+def concatenate(values: Iterable[Value | Number]) -> Value:
     """One vector of these scalars and vectors, which have one type."""
+    return _joined([*map(as_value, values)])
+
+
+def _joined(values: Sequence[Value]) -> Value:
     if len({value.element for value in values}) != 1:
         raise mistake(f"concatenate needs values of one type, got {list(values)}")
     first = values[0]
@@ -399,6 +460,8 @@ def _binary(
     operands = common(left, right)
     if (name := _pick(operands[0].element, for_float, for_signed, for_unsigned)) is None:
         raise mistake(f"{symbol} needs integers, got {operands[0].element}")
+    if for_unsigned:
+        _require_exact(operands[0].element, left, right)
     return _apply(f"arith.{name}", *operands)
 
 
@@ -414,6 +477,7 @@ def _compare(
     left: Value | Number, right: Value | Number, for_float: str, for_signed: str, for_unsigned: str = ""
 ) -> Value:
     first, second = common(left, right)
+    _require_exact(first.element, left, right)
     predicate = _pick(first.element, for_float, for_signed, for_unsigned) or ""
     op = arith.CmpfOp if first.element.is_float else arith.CmpiOp
     result = pure((predicate, first.ssa, second.ssa), lambda: op(first.ssa, second.ssa, predicate))

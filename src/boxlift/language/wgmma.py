@@ -1,6 +1,5 @@
 """Matrix products on the tensor cores, by a warpgroup: four warps, the first on a multiple of four."""
 
-import operator
 from collections.abc import Sequence
 
 from xdsl.dialects import builtin, llvm
@@ -12,13 +11,13 @@ from boxlift.dialects.nvvm.wgmma import fragment_type, wgmma_allows_n
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_DEPTH_BYTES, WGMMA_ROWS
 from boxlift.hopper.limits import MAX_BOX_DIM
-from boxlift.language.builder import Cell, emit, mistake, pure
+from boxlift.language.builder import Cell, emit, expect, mistake, pure, whole
 from boxlift.language.control import new_cell
 from boxlift.language.fragments import load, positions, store
 from boxlift.language.threads import require_warpgroups
 from boxlift.language.tiles import Tile, as_memref, pattern_bytes, shared_type
 from boxlift.language.types import scalar_type
-from boxlift.language.values import Value, concatenate, constant
+from boxlift.language.values import Number, Value, as_value, concatenate, constant
 
 __all__ = ["Accumulator", "load", "mma", "positions", "store", "wait"]
 
@@ -32,7 +31,7 @@ class Accumulator:
 
     def __init__(self, rows: int, columns: int) -> None:
         require_warpgroups("an accumulator")
-        self.shape = rows, columns = operator.index(rows), operator.index(columns)
+        self.shape = rows, columns = whole(rows, "rows"), whole(columns, "columns")
         if rows < 1 or rows % WGMMA_ROWS or not wgmma_allows_n(columns, "f32"):
             raise mistake(
                 f"an accumulator has a multiple of {WGMMA_ROWS} rows, and 8 to 256 columns in steps of 8; "
@@ -45,13 +44,23 @@ class Accumulator:
             )
         band_type = fragment_type(columns, "f32")
         self._lowered = llvm.LLVMStructType.from_type_list([band_type] * (rows // WGMMA_ROWS))
-        zeros = emit(llvm.ZeroOp.create(result_types=[self._lowered])).results[0]
-        for band in range(rows // WGMMA_ROWS):
-            pinned = _pinned([constant(0, Element.F32).ssa] * (columns // 2))
-            zeros = emit(llvm.InsertValueOp(DenseArrayBase.from_list(builtin.i64, [band]), zeros, pinned)).res
-        self._cell = new_cell(
-            Cell(_cast(zeros, nvgpu.WarpgroupAccumulatorType(VectorType(builtin.f32, self.shape))))
-        )
+        self._cell = new_cell(Cell(self._holding([constant(0, Element.F32).ssa] * registers)))
+
+    def _holding(self, registers: Sequence[SSAValue]) -> SSAValue:
+        bands, count = emit(llvm.ZeroOp.create(result_types=[self._lowered])).results[0], self.shape[1] // 2
+        for band in range(self.shape[0] // WGMMA_ROWS):
+            pinned = _pinned(registers[band * count : (band + 1) * count])
+            bands = emit(llvm.InsertValueOp(DenseArrayBase.from_list(builtin.i64, [band]), bands, pinned)).res
+        return _cast(bands, nvgpu.WarpgroupAccumulatorType(VectorType(builtin.f32, self.shape)))
+
+    def write(self, values: Value | Number) -> None:
+        """Replaces this thread's elements by a vector like `read`'s, or all by one scalar."""
+        lanes, given = self.shape[0] * self.shape[1] // WARPGROUP_THREADS, as_value(values).cast(Element.F32)
+        if given.lanes not in (None, lanes):
+            raise mistake(
+                f"an accumulator of {self.shape} takes {lanes} lanes from each thread, got {given!r}"
+            )
+        self._cell.ssa = self._holding([lane.ssa for lane in given] if given.lanes else [given.ssa] * lanes)
 
     def read(self, columns: range | None = None) -> Value:
         """This thread's elements, in the order of `positions`. Wait for the products first.
@@ -59,16 +68,16 @@ class Accumulator:
         `columns` picks some of them, from and to a multiple of 8.
         """
         rows, width = self.shape
-        columns = range(width) if columns is None else columns
+        columns = range(width) if columns is None else expect(columns, range)
         if (
             columns.step != 1
             or not 0 <= columns.start < columns.stop <= width
             or (columns.start | columns.stop) % 8
         ):
             raise mistake(f"columns must be a range within 0 to {width}, on multiples of 8; got {columns}")
-        whole = _cast(self._cell.ssa, self._lowered)
+        bands = _cast(self._cell.ssa, self._lowered)
         registers = [
-            _field(whole, band, register)
+            _field(bands, band, register)
             for band in range(rows // WGMMA_ROWS)
             for register in range(columns.start // 2, columns.stop // 2)
         ]
@@ -107,14 +116,15 @@ def mma(accumulator: Accumulator, a: Tile, b: Tile, *, pending: int = 0) -> None
             accumulator._cell.ssa,
             transpose_a=transpose_a,
             transpose_b=transpose_b,
-            wait_group=operator.index(pending),
+            wait_group=whole(pending, "pending"),
         )
     ).d
 
 
 def wait(pending: int = 0) -> None:
     """Waits until at most `pending` of this warpgroup's calls of `mma` are still running."""
-    emit(nvvm.WgmmaWaitGroupOp(operator.index(pending)))
+    require_warpgroups("waiting for products")
+    emit(nvvm.WgmmaWaitGroupOp(whole(pending, "pending")))
 
 
 def _matrix_descriptor(tile: Tile) -> SSAValue:

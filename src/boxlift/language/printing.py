@@ -1,0 +1,32 @@
+"""C's printf, with its format checked against its values."""
+
+import re
+
+from boxlift.dialects import gpu
+from boxlift.hopper.elements import Element
+from boxlift.language.builder import emit, expect, mistake
+from boxlift.language.values import Number, Value, as_value
+
+_FIELD = re.compile(r"%(?P<flags>[-+ #0-9.]*)[hl]{0,2}(?P<letter>.?)", re.DOTALL)
+_FOR_FLOATS, _FOR_INTEGERS = tuple("fFeEgGaA"), tuple("diuoxXc")
+
+
+def printf(text: str, *values: Value | Number) -> None:
+    """In every thread that gets here. `%d` takes an integer of any width."""
+    given = [*map(as_value, values)]
+    if (count := sum(field[0] != "%%" for field in _FIELD.finditer(expect(text, str)))) != len(given):
+        raise mistake(f"this format takes {count} values, got {len(given)}")
+    remaining = iter(given)
+
+    def sized(field: re.Match[str]) -> str:
+        if field[0] == "%%":
+            return field[0]
+        value = next(remaining)
+        if value.lanes or field["letter"] not in (_FOR_FLOATS if value.element.is_float else _FOR_INTEGERS):
+            raise mistake(f"{field[0]} cannot print {value!r}: %d takes one integer, and %f one float")
+        is_long = value.element in (Element.I64, Element.U64)
+        return f"%{field['flags']}{'ll' * is_long}{field['letter']}"
+
+    # MLIR would extend these by their sign.
+    passed = (v.cast(Element.U32) if v.element in (Element.U8, Element.U16) else v for v in given)
+    emit(gpu.PrintfOp(_FIELD.sub(sized, text), [value.ssa for value in passed]))
