@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import boxlift
-from boxlift.plan import matmul
+from boxlift.plan import alternatives
 from boxlift.pytorch import region
 from emulator.harness import aligned
 from emulator.mutation import fields, judge
@@ -35,7 +35,7 @@ def test_boxlifts_own_kernels(use_tensor_descriptor, least):
 
 def test_boxlifts_matmul_in_a_cluster(monkeypatch):
     """Two tiles of three steps each, through a ring of two stages."""
-    every = matmul.block_shapes
+    every = alternatives.block_shapes
 
     def only(*arguments):
         shapes = (
@@ -43,7 +43,7 @@ def test_boxlifts_matmul_in_a_cluster(monkeypatch):
         )
         return [dataclasses.replace(each, stages=2) for each in shapes]
 
-    monkeypatch.setattr(matmul, "block_shapes", only)
+    monkeypatch.setattr(alternatives, "block_shapes", only)
     monkeypatch.setattr(region, "multiprocessors", lambda _: 2)
     torch.compiler.reset()
     function = torch.compile(torch.mm, backend="boxlift", options={"use_tensor_descriptor": True})

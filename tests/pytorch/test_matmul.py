@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import boxlift
 from boxlift.lowering.ptxas import assemble
-from boxlift.plan import matmul
+from boxlift.plan import alternatives
 from boxlift.pytorch import region
 
 SEEDS = range(*map(int, os.environ.get("BOXLIFT_TEST_SEEDS", "0:12").split(":")))
@@ -34,13 +34,14 @@ def run(device):
 def force(monkeypatch):
     """Picks a block shape that small sizes would not get, and shrinks the chip."""
 
-    def force(rows=128, columns=256, cluster=2, multiprocessors=4):
+    def force(rows=128, columns=256, cluster=2, multiprocessors=4, alternating=False):
         def only(*arguments):
             shapes = every(*arguments)
-            return [s for s in shapes if (s.rows, s.columns, s.cluster) == (rows, columns, cluster)] or shapes
+            wanted = rows, columns, cluster, alternating
+            return [s for s in shapes if (s.rows, s.columns, s.cluster, s.alternating) == wanted] or shapes
 
-        every = matmul.block_shapes
-        monkeypatch.setattr(matmul, "block_shapes", only)
+        every = alternatives.block_shapes
+        monkeypatch.setattr(alternatives, "block_shapes", only)
         monkeypatch.setattr(region, "multiprocessors", lambda _: multiprocessors)
 
     return force
@@ -68,6 +69,26 @@ def test_k_shorter_than_the_ring_and_more_rows_than_a_band(run, force):
     assert only_launch(run(torch.mm, whole(2048 + 136, 16), whole(16, 72))).grid == (3, 1, 1)
 
 
+@pytest.mark.parametrize(("columns", "cluster", "k"), [(256, 2, 7 * 64 + 8), (128, 1, 72), (64, 1, 16)])
+def test_warpgroups_that_take_tiles_in_turn(columns, cluster, k, run, force):
+    """Blocks get odd and even counts of tiles, and K is longer and shorter than the ring."""
+    force(64, columns, cluster, multiprocessors=2 * cluster, alternating=True)
+    m, n = 7 * 64 * cluster - 24, columns - 8
+    log = run(lambda a, b, c: (a @ b + c).relu(), whole(m, k), whole(k, n), whole(m, n))
+    assert (only_launch(log).block, only_launch(log).accesses[0].box) == ((384, 1, 1), (64, 64))
+
+
+def test_a_matrix_and_a_vector(run):
+    def function(a, x, y):
+        return (a @ x).relu(), torch.addmv(x, a.T, y, beta=2)
+
+    assert names(run(function, whole(136, 72), whole(72), whole(136))) == ["matmul"] * 2
+
+
+def test_a_shared_matrix_and_a_batch_of_single_columns(run):
+    assert names(run(torch.bmm, whole(72, 32).expand(3, 72, 32), whole(3, 32, 8)[..., :1])) == ["matmul"]
+
+
 def laid_out(generator, shape, dtype):
     """Padded, in any order that has an axis of the matrix innermost, and with some batches broadcast."""
     batches = list(range(len(shape) - 2))
@@ -84,7 +105,8 @@ def laid_out(generator, shape, dtype):
 def test_random_shapes_layouts_and_epilogues(seed, run, force):
     generator = random.Random(seed)
     pick = generator.choice
-    force(pick([64, 128]), pick([64, 128, 256]), pick([1, 2]), pick([2, 6, 132]))
+    rows = pick([64, 128])
+    force(rows, pick([64, 128, 256]), pick([1, 2]), pick([2, 6, 132]), rows == 64 and seed % 2 == 1)
     batch = [pick([2, 3]) for _ in range(pick([0, 1, 1, 2]))]
     m, n = (pick([1, 8, 37, 64, 136, 200, 264]) for _ in "mn")
     k, dtype = pick([8, 21, 64, 100, 120]), pick([float16, bfloat16])

@@ -6,6 +6,7 @@ from boxlift.hopper.limits import WARP_THREADS
 from boxlift.kernels.epilogue import Epilogue
 from boxlift.kernels.matmul_signature import Corner, MatmulParameters, declare, oriented
 from boxlift.language.module import Module
+from boxlift.language.pipeline import skip
 from boxlift.plan.matmul import DEPTH_BYTES, MatmulPlan, Matrix
 
 _WARPS = WARPGROUP_THREADS // WARP_THREADS
@@ -47,12 +48,17 @@ class _Block:
             bl.tma.prefetch(parameters.a)
             bl.tma.prefetch(parameters.b)
         epilogue = Epilogue(self._plan, parameters)
-        ring = bl.Pipeline(shape.stages, consumer_warps=shape.consumers * _WARPS, multicast=shape.cluster > 1)
+        turns = bl.mbarrier.create(shape.consumers) if shape.alternating else None
+        if turns:
+            with bl.one_thread():
+                turns.init(arrivals=WARPGROUP_THREADS)
+        readers = shape.rows // WGMMA_ROWS * _WARPS
+        ring = bl.Pipeline(shape.stages, consumer_warps=readers, multicast=shape.cluster > 1)
         rationed = shape.consumers > 1
         with bl.warps(0, _WARPS, registers=_PRODUCER_REGISTERS if rationed else None), bl.one_thread():
             self._produce(ring)
         with bl.warps(_WARPS, shape.consumers * _WARPS, registers=_CONSUMER_REGISTERS if rationed else None):
-            self._consume(ring, epilogue)
+            self._consume(ring, epilogue, turns)
         if shape.cluster > 1:
             # A block's barriers must outlive the arrivals of its neighbour.
             bl.sync_cluster()
@@ -72,21 +78,35 @@ class _Block:
                     parameters.b, tuple(at[axis] for axis in plan.b.axes), b, full, multicast=everyone
                 )
 
-    def _consume(self, ring: bl.Pipeline, epilogue: Epilogue) -> None:
+    def _consume(self, ring: bl.Pipeline, epilogue: Epilogue, turns: bl.mbarrier.Barrier | None) -> None:
+        """With `turns`, each warpgroup takes every other tile. Without, each takes its rows of all."""
         group = bl.warp_index() // _WARPS - 1 if self._shape.consumers > 1 else 0
-        worker = epilogue.for_warpgroup(group)
-        for number in bl.loop(*self._tile_numbers()):
+        worker, steps = epilogue.for_warpgroup(group), self._parameters.steps
+        (first, stop, stride), band = self._tile_numbers(), 0 if turns else group
+        # On a new barrier a wait for parity 1 passes, so the first warpgroup starts.
+        parity = bl.Variable(1 - group)
+        if turns:
+            first, stride = first + group * stride, 2 * stride
+            skip(ring, steps * group)
+        for number in bl.loop(first, stop, stride):
             corner = self._corner(number)
-            corner[self._m] += group * WGMMA_ROWS
+            corner[self._m] += band * WGMMA_ROWS
             worker.start_loads(corner)
             total = bl.wgmma.Accumulator(WGMMA_ROWS, self._shape.columns)
-            for step in bl.loop(self._parameters.steps):
+            if turns:
+                turns[group].wait(parity=parity.value)
+                parity.value ^= 1
+            for step in bl.loop(steps):
                 stage = ring.wait()
-                bl.wgmma.mma(total, self._a[stage].part(group, WGMMA_ROWS), self._b[stage].T, pending=1)
+                bl.wgmma.mma(total, self._a[stage].part(band, WGMMA_ROWS), self._b[stage].T, pending=1)
                 with bl.when(step > 0):
                     ring.release(fence=False)
+            if turns:
+                turns[1 - group].arrive()
             bl.wgmma.wait()
             ring.release(fence=False)
+            if turns:
+                skip(ring, steps)
             worker.run(total, corner)
         worker.finish()
 

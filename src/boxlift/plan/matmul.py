@@ -16,6 +16,7 @@ from boxlift.plan.formula import Formula
 from boxlift.plan.matmul_operands import ProductNest, factor_accesses, in_kernel_order, tma_findings
 from boxlift.plan.methods import Access
 from boxlift.plan.sections import Counter
+from boxlift.plan.shortcuts import with_shortcuts
 from boxlift.plan.sizes import typical
 
 DEPTH_BYTES = max(SWIZZLE_SPANS)
@@ -26,27 +27,33 @@ MAX_STAGES = 8
 SHARED_BYTES = limits.MAX_SHARED_BYTES - SWIZZLE_PERIOD_BYTES
 """What the barriers leave."""
 
-# Estimates in cycles of one SM, from the H100's data sheet. They only rank the shapes.
+# Estimates in cycles of one SM, none of them measured. They only rank the shapes.
 _PRODUCTS_PER_CYCLE = 2048
 _L2_BYTES_PER_CYCLE = 48
 _EPILOGUE_CYCLES_PER_COLUMN = 6
 _CLUSTER_START_CYCLES = 500
+_LOAD_LATENCY_CYCLES = 1500
+_UNHIDDEN_SHARE = 1 / 16
+_ALTERNATING_SLOWDOWN = 1.08
+"""A guess at the price of its extra traffic through shared memory, so that it needs a clear gain."""
 
 
 @dataclass(frozen=True)
 class BlockShape:
     rows: int
-    """64 for each consumer warpgroup."""
+    """64 for each consumer warpgroup that shares a tile."""
     columns: int
     stages: int
     cluster: int
     """Blocks that take neighbouring rows, and share their loads of B."""
     staging: int
     """Chunks of each output that a warpgroup may have on their way out."""
+    alternating: bool = False
+    """Two warpgroups take whole tiles in turn, so that one's epilogue runs beside the other's products."""
 
     @property
     def consumers(self) -> int:
-        return self.rows // WGMMA_ROWS
+        return 2 if self.alternating else self.rows // WGMMA_ROWS
 
 
 @dataclass(frozen=True)
@@ -125,7 +132,8 @@ def plan_matmul(product: ProductNest, multiprocessors: int, shape: BlockShape | 
         return next(matrices) if nest.per_row(operand) else None
 
     factors = factor(a, m, shape.rows), factor(b, n, shape.columns // shape.cluster)
-    kernel = MatmulPlan(shape, m, *factors, tuple(map(planned, nest.operands)), nest.formula, tuple(matrices))
+    operands = tuple(map(planned, nest.operands))
+    kernel = MatmulPlan(shape, m, *factors, operands, with_shortcuts(nest.formula), tuple(matrices))
     majors = ("K" if access.axes[-1] == k else name for access, name in ((a, "M"), (b, "N")))
     reasons = (
         *(f"{major}-major, straight to the tensor cores" for major in majors),
@@ -164,15 +172,22 @@ def block_shapes(product: ProductNest, multiprocessors: int) -> list[BlockShape]
     nest = in_kernel_order(product)
     sizes = [typical(size) for size in nest.shape]
     steps = -(-sizes[-1] * nest.factor_views[0].element.bytes // DEPTH_BYTES)
+    arithmetic = with_shortcuts(nest.formula).cost * WGMMA_ROWS / WARPGROUP_THREADS
 
     def cycles(shape: BlockShape) -> float:
         multiplying = shape.rows * shape.columns * (DEPTH_BYTES // Element.F16.bytes) / _PRODUCTS_PER_CYCLE
         loading = (shape.rows + shape.columns / shape.cluster) * DEPTH_BYTES / _L2_BYTES_PER_CYCLE
-        # A ring hides most of the shorter of the two, and less of it the fewer stages it has.
-        step = max(multiplying, loading) + min(multiplying, loading) / min(shape.stages, 4) ** 2
+        # A ring hides most of the shorter of the two, if it has enough loads in flight.
+        step = max(multiplying, loading) + min(multiplying, loading) * _UNHIDDEN_SHARE
+        step = max(step, _LOAD_LATENCY_CYCLES / (shape.stages - 1))
         waves = -(-_tile_count(sizes, shape) // max(multiprocessors // shape.cluster, 1))
-        tile = steps * step + shape.columns * _EPILOGUE_CYCLES_PER_COLUMN
-        return waves * tile + (shape.cluster - 1) * _CLUSTER_START_CYCLES
+        # The warps of a warpgroup have a scheduler each, which two warpgroups must share.
+        epilogue = shape.columns * (_EPILOGUE_CYCLES_PER_COLUMN + arithmetic * shape.rows / WGMMA_ROWS)
+        total = waves * (steps * step + epilogue)
+        if shape.alternating:
+            products = steps * step * _ALTERNATING_SLOWDOWN
+            total = products + epilogue + (waves - 1) * max(products, (products + epilogue) / 2)
+        return total + (shape.cluster - 1) * _CLUSTER_START_CYCLES
 
     return sorted(_fitting_shapes(nest), key=cycles)
 
@@ -181,7 +196,7 @@ def _fitting_shapes(nest: ProductNest) -> Iterator[BlockShape]:
     m, n = len(nest.shape) - 3, len(nest.shape) - 2
     boxed = [access for access in _epilogue_accesses(nest) if not _why_not_tma(access, (m, n))]
     chunk_bytes = sum(WGMMA_ROWS * CHUNK * access.view.element.bytes for access in boxed if access.is_store)
-    for consumers in 2, 1:
+    for rows, consumers in (2 * WGMMA_ROWS, 2), (WGMMA_ROWS, 1), (WGMMA_ROWS, 2):
         for columns in 256, 128, 64:
             extents = {m: WGMMA_ROWS, n: columns}
             loads = (
@@ -190,7 +205,7 @@ def _fitting_shapes(nest: ProductNest) -> Iterator[BlockShape]:
                 if not access.is_store
             )
             room = SHARED_BYTES - consumers * sum(s + -s % limits.TMA_SHARED_ALIGNMENT_BYTES for s in loads)
-            stage_bytes = (consumers * WGMMA_ROWS + columns) * DEPTH_BYTES
+            stage_bytes = (rows + columns) * DEPTH_BYTES
             stages = {
                 staging: min((room - consumers * staging * chunk_bytes) // stage_bytes, MAX_STAGES)
                 for staging in (1, min(2, columns // CHUNK))
@@ -198,4 +213,5 @@ def _fitting_shapes(nest: ProductNest) -> Iterator[BlockShape]:
             staging = max(stages, key=lambda staging: (min(stages[staging], 4), staging))
             for cluster in (2, 1) if columns > CHUNK else (1,):
                 if stages[staging] >= 2:
-                    yield BlockShape(consumers * WGMMA_ROWS, columns, stages[staging], cluster, staging)
+                    alternating = rows < consumers * WGMMA_ROWS
+                    yield BlockShape(rows, columns, stages[staging], cluster, staging, alternating)

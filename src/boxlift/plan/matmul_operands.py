@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from boxlift.errors import Finding
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WGMMA_ROWS
+from boxlift.hopper.limits import TMA_UNIT_BYTES
 from boxlift.plan.buffers import POSITIONS, View, memory_order
 from boxlift.plan.formula import Op
 from boxlift.plan.launches import MAX_EXTENT
 from boxlift.plan.methods import Access, findings
 from boxlift.plan.nest import Nest
 from boxlift.plan.sizes import typical
+
+_MAX_SINGLE_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,10 @@ def in_kernel_order(nest: ProductNest) -> ProductNest:
             size = typical(own.shape[axis])
             return own.strides[axis] == 1, padded.stores[0].strides[axis] == 1 and size >= WGMMA_ROWS, size
 
-        return max(_only_along(own, other, kept), key=merit, default=default)
+        axis = max(_only_along(own, other, kept), key=merit, default=default)
+        # Single elements that lie 16 bytes apart are rows of one to TMA. Each line then takes a tile.
+        is_sparse = not any(stride * own.element.bytes % TMA_UNIT_BYTES for stride in own.strides)
+        return default if is_sparse and typical(own.shape[axis]) < _MAX_SINGLE_LINES else axis
 
     m, n = best(a, b, spare), best(b, a, spare + 1)
     order = [*(axis for axis in kept if axis not in (m, n)), m, n, *padded.reduced]

@@ -1,4 +1,4 @@
-"""The rule for `mm`, `bmm`, `addmm` and `baddbmm`, which `linear`, `matmul` and `einsum` become."""
+"""The rule for `mm`, `bmm`, `mv` and their `add` forms, which `linear`, `matmul` and `einsum` become."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ from boxlift.pytorch.nodes import fake, named_arguments
 if TYPE_CHECKING:
     from boxlift.pytorch.rules import Bindings
 
-PRODUCTS = frozenset(["addmm", "baddbmm", "bmm", "mm"])
+PRODUCTS = frozenset(["addmm", "addmv", "baddbmm", "bmm", "mm", "mv"])
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,12 @@ class ProductRule:
 
     def build(self, bindings: "Bindings") -> Derived:
         a, b = bindings.resolve((self.a, self.b))
-        shape = (*a.shape[:-1], b.shape[-1])
+        shape = (*a.shape[:-1], *b.shape[1:][-1:])
         if not all((*shape, a.shape[-1])):
             raise Refused(self.name, "it is empty")
         builder = FormulaBuilder()
-        operands, total = [self._sums(a, b, shape)], builder.operand(0, Element.F32)
+        sums = self._sums(a, b if len(b.shape) > 1 else b.unsqueeze(1)).take(range(len(shape)))
+        operands, total = [sums], builder.operand(0, Element.F32)
         if self.alpha != 1:
             total *= self.alpha
         if self.bias is not None:
@@ -50,8 +51,9 @@ class ProductRule:
             self.name, self.element, shape, dense_strides(shape, self.order), formula, tuple(operands)
         )
 
-    def _sums(self, a: View, b: View, shape: tuple[int, ...]) -> View:
+    def _sums(self, a: View, b: View) -> View:
         """With a K of 1 this is an outer product, which is elementwise."""
+        shape = (*a.shape[:-1], b.shape[-1])
         *batch, m, n = range(len(shape))
         every = (*shape, a.shape[-1])
         spread = a.unsqueeze(n, shape[n]), b.take([*batch, n, m]).unsqueeze(m, shape[m])
@@ -77,6 +79,8 @@ def product_rule(node: fx.Node, element: Element, order: tuple[int, ...]) -> Pro
     alpha, beta = arguments.get("alpha", 1), arguments.get("beta", 1)
     dtype = fake(a).dtype
     if dtype == torch.float32:
+        if fake(b).dim() == 1:
+            raise UnsupportedError("f32 runs as tf32, which boxlift keeps for products of two matrices")
         if torch.backends.cuda.matmul.fp32_precision != "tf32":
             raise UnsupportedError('f32 runs as tf32, which needs torch.set_float32_matmul_precision("high")')
     elif dtype not in (torch.float16, torch.bfloat16):

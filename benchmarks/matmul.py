@@ -1,0 +1,97 @@
+"""Compares the machine code of the 4096^3 bf16 matmul with Triton's for the same tile. It needs no GPU.
+
+A main loop is the shortest stretch of SASS from a branch target to a branch back that holds the HGMMAs, or
+the TMA loads. Its count is of every instruction there, predicated or not. These are counts, not timings.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+import boxlift
+from boxlift.lowering.ptxas import assemble
+
+SIZE, ROWS, COLUMNS, DEPTH, STAGES = 4096, 128, 256, 64, 4
+INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;|^(\.L\w+):", re.MULTILINE)
+
+
+@triton.jit
+def triton_matmul(a, b, c, k, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    top, left = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(tl.cdiv(k, DEPTH)):
+        total = tl.dot(a.load([top, step * DEPTH]), b.load([left, step * DEPTH]).T, total)
+    c.store([top, left], total.to(tl.bfloat16))
+
+
+def triton_cubin() -> bytes:
+    boxes = {"a": (ROWS, DEPTH), "b": (COLUMNS, DEPTH), "c": (ROWS, COLUMNS)}
+    constants = {"ROWS": ROWS, "COLUMNS": COLUMNS, "DEPTH": DEPTH}
+    signature = {name: f"tensordesc<bf16[{rows}, {columns}]>" for name, (rows, columns) in boxes.items()}
+    signature |= {"k": "i32", **dict.fromkeys(constants, "constexpr")}
+    source = triton.compiler.ASTSource(triton_matmul, signature, constants)
+    options = {"num_warps": 8, "num_stages": STAGES}
+    return bytes(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"])
+
+
+def boxlift_cubin() -> bytes:
+    x = torch.empty(SIZE, SIZE, dtype=torch.bfloat16, device="meta")
+    log = boxlift.explain(torch.nn.functional.linear, x, x.clone())
+    print(log)
+    return assemble(log.launches[0].ptx).cubin
+
+
+def disassemble(cubin: bytes) -> tuple[list[str], dict[str, int]]:
+    """The instructions, and the position of each label among them."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+    instructions: list[str] = []
+    labels = {}
+    for instruction, label in INSTRUCTION.findall(text):
+        if label:
+            labels[label] = len(instructions)
+        else:
+            instructions.append(instruction)
+    return instructions, labels
+
+
+def main_loop(instructions: list[str], labels: dict[str, int], opcode: str) -> list[str]:
+    branches = ((end, re.search(r"\bBRA\b.*\((\.L\w+)\)", text)) for end, text in enumerate(instructions))
+    loops = (instructions[labels[found[1]] : end + 1] for end, found in branches if found)
+    return min((loop for loop in loops if count(loop, opcode)), key=len)
+
+
+def count(instructions: list[str], pattern: str) -> int:
+    return sum(bool(re.search(pattern, text)) for text in instructions)
+
+
+def report(name: str, cubin: bytes) -> list[str]:
+    instructions, labels = disassemble(cubin)
+    products, loads = (main_loop(instructions, labels, opcode) for opcode in ("HGMMA", "UTMALDG"))
+    loading = "the loads are in that loop" if loads == products else f"the loading thread's has {len(loads)}"
+    print(
+        f"{name}: main loop of {len(products)} instructions, with {count(products, 'HGMMA')} HGMMA and "
+        f"{count(products, r'BAR[.]SYNC')} block barriers; {loading}, with {count(loads, 'UTMALDG')} UTMALDG"
+    )
+    return instructions
+
+
+def main() -> int:
+    ours = report("boxlift", boxlift_cubin())
+    report(f"Triton {triton.__version__}", triton_cubin())
+    multicast, local = count(ours, "UTMALDG.*MULTICAST"), count(ours, r"\b(LDL|STL)\b")
+    print(f"boxlift: {multicast} multicast loads, {local} local-memory instructions")
+    return 0 if multicast and not local else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
