@@ -1,6 +1,6 @@
 """Finds the bytes of global memory that one party writes and another touches."""
 
-from itertools import compress
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +8,13 @@ import numpy as np
 from boxlift.emulator.check.global_log import Entry, GlobalLog
 from boxlift.emulator.machine.geometry import Geometry
 from boxlift.emulator.ptx.types import Array
+from boxlift.hopper.limits import MAX_ACCESS_BYTES
 
 _ATOMIC_PARTY = -1
 _COPY_PARTY = -2
+# Memory is searched a slab at a time, so that the sorting stays in the cache.
+SLAB_RUNS = 1 << 17
+_MAX_SLABS = 64
 
 
 class Contested(NamedTuple):
@@ -21,6 +25,49 @@ class Contested(NamedTuple):
     entries: list[Entry]
 
 
+class _Runs:
+    """An entry's accesses as runs of bytes, each with the party that touches it. They repeat at each base."""
+
+    def __init__(self, entry: Entry, geometry: Geometry) -> None:
+        footprint = entry.footprint
+        offsets, parties = footprint.offsets, geometry.rank[footprint.lanes]
+        if footprint.rows is None:
+            order = np.lexsort((offsets, parties))
+            offsets, parties = offsets[order], parties[order]
+            self.bases = np.broadcast_to(footprint.bases, entry.clusters.shape)
+            self._first_parties = entry.clusters * geometry.ctas
+        else:
+            parties = parties + entry.clusters[footprint.rows] * geometry.ctas
+            self.bases = self._first_parties = np.zeros(1, np.int64)
+        steps = np.diff(offsets)
+        breaks = np.flatnonzero(((steps != footprint.width) & (steps != 0)) | (np.diff(parties) != 0))
+        firsts, lasts = np.concatenate([[0], breaks + 1]), np.append(breaks, len(offsets) - 1)
+        order = np.argsort(offsets[firsts])
+        firsts, lasts = firsts[order], lasts[order]
+        self.starts, self._stops, self._parties = (
+            offsets[firsts],
+            offsets[lasts] + footprint.width,
+            parties[firsts],
+        )
+        self._longest, self._entry = int((self._stops - self.starts).max()), entry
+
+    def within(self, low: int, high: int) -> tuple[Array, Array, Array, Array]:
+        """Starts, stops, parties, and whether they write, cut to these addresses."""
+        near = (self.bases + self.starts[0] < high) & (self.bases + self.starts[-1] + self._longest > low)
+        bases, entry = self.bases[near, None], self._entry
+        reach = low - self.bases.max() - self._longest, high - self.bases.min()
+        some = slice(*np.searchsorted(self.starts, reach))
+        starts, stops = (
+            np.maximum(bases + self.starts[some], low),
+            np.minimum(bases + self._stops[some], high),
+        )
+        inside = starts < stops
+        parties = (self._first_parties[near, None] + self._parties[some])[inside]
+        if entry.strong or entry.access.asynchronous:
+            parties[:] = _ATOMIC_PARTY if entry.strong else _COPY_PARTY
+        return starts[inside], stops[inside], parties, np.full(len(parties), entry.access.writes)
+
+
 def find_contested(log: GlobalLog) -> Contested | None:
     written = sorted(entry.footprint.bounds for entry in log.entries if entry.access.writes)
     if not written:
@@ -29,11 +76,29 @@ def find_contested(log: GlobalLog) -> Contested | None:
     highs = np.maximum.accumulate(highs)
     bounds = np.array([entry.footprint.bounds for entry in log.entries])
     before = np.searchsorted(lows, bounds[:, 1]) - 1
-    entries = list(compress(log.entries, (before >= 0) & (highs[before] > bounds[:, 0])))
-    runs = [_runs(entry, log.geometry) for entry in entries]
-    writes = np.repeat([entry.access.writes for entry in entries], [len(starts) for starts, _, _ in runs])
-    starts, stops, parties = map(np.concatenate, zip(*runs, strict=True))
-    del runs
+    relevant = (before >= 0) & (highs[before] > bounds[:, 0])
+    entries, bounds = list(compress(log.entries, relevant)), bounds[relevant]
+    runs = [_Runs(entry, log.geometry) for entry in entries]
+    found = []
+    for low, high in pairwise(_slab_edges(runs, int(bounds.min()), int(bounds.max()))):
+        near = compress(runs, (bounds[:, 0] < high) & (bounds[:, 1] > low))
+        if parts := [part for each in near if len((part := each.within(low, high))[0])]:
+            found.append(_overlaps(*map(np.concatenate, zip(*parts, strict=True))))
+    starts, stops = map(np.concatenate, zip(*found, strict=True))
+    return Contested(starts, stops, entries) if len(starts) else None
+
+
+def _slab_edges(runs: list[_Runs], low: int, high: int) -> list[int]:
+    """They share the runs out about evenly, and cut no access."""
+    slabs = min(_MAX_SLABS, sum(len(each.bases) * len(each.starts) for each in runs) // SLAB_RUNS)
+    if slabs < 2:
+        return [low, high]
+    samples = np.sort(np.concatenate([(each.bases[:, None] + each.starts[::64]).ravel() for each in runs]))
+    edges = samples[np.arange(1, slabs) * len(samples) // slabs] & -MAX_ACCESS_BYTES
+    return sorted({low, high, *edges.tolist()})
+
+
+def _overlaps(starts: Array, stops: Array, parties: Array, writes: Array) -> tuple[Array, Array]:
     order = np.argsort(starts, kind="stable")
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
     parties, writes = parties[order], writes[order]
@@ -43,26 +108,4 @@ def find_contested(log: GlobalLog) -> Contested | None:
     least, most = np.minimum.reduceat(parties, firsts), np.maximum.reduceat(parties, firsts)
     rivals = (least != most) | ((least == _COPY_PARTY) & (lasts > firsts))
     contested = rivals & np.logical_or.reduceat(writes, firsts)
-    return Contested(starts[firsts[contested]], stops[lasts[contested]], entries) if contested.any() else None
-
-
-def _runs(entry: Entry, geometry: Geometry) -> tuple[Array, Array, Array]:
-    """The entry's accesses as runs of bytes, each with the party that touches it."""
-    footprint = entry.footprint
-    offsets, parties = footprint.offsets, geometry.rank[footprint.lanes]
-    if footprint.rows is not None:
-        parties = parties + entry.clusters[footprint.rows] * geometry.ctas
-    else:
-        order = np.lexsort((offsets, parties))
-        offsets, parties = offsets[order], parties[order]
-    steps = np.diff(offsets)
-    breaks = np.flatnonzero(((steps != footprint.width) & (steps != 0)) | (np.diff(parties) != 0))
-    firsts, lasts = np.concatenate([[0], breaks + 1]), np.append(breaks, len(offsets) - 1)
-    starts, stops, parties = offsets[firsts], offsets[lasts] + footprint.width, parties[firsts]
-    if footprint.rows is None:
-        bases = np.broadcast_to(footprint.bases, entry.clusters.shape)[:, None]
-        starts, stops = (bases + starts).ravel(), (bases + stops).ravel()
-        parties = (entry.clusters[:, None] * geometry.ctas + parties).ravel()
-    if entry.strong or entry.access.asynchronous:
-        parties = np.full_like(parties, _ATOMIC_PARTY if entry.strong else _COPY_PARTY)
-    return starts, stops, parties
+    return starts[firsts[contested]], stops[lasts[contested]]
