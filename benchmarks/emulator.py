@@ -21,7 +21,7 @@ import boxlift
 
 REPEATS = 3
 MEMORY_LIMIT_MB = 1024
-"""Beyond the copy of the output that the search for races in global memory keeps."""
+"""With the log of global accesses, which is small for these kernels."""
 MOST_GROWTH = 13
 """For ten times the grid. The slack is for caches and noise."""
 
@@ -61,7 +61,7 @@ def matmul_by_pointers(a, b, out, size):
 
 
 def multiply(scale, by_descriptors):
-    """Returns the launch, its output, and a test of that."""
+    """Returns the launch, and a test of its result."""
     rows, columns = 4096 * scale, 4096
     a, b, out = torch.randn(rows, columns), torch.randn(columns, rows), torch.zeros(rows, columns)
     kernel, args = multiply_by_pointers, [a, b, out, rows, columns]
@@ -70,7 +70,7 @@ def multiply(scale, by_descriptors):
             multiply_by_descriptors,
             [TensorDescriptor.from_tensor(each, [64, 64]) for each in args[:3]],
         )
-    return lambda: kernel[rows // 64, columns // 64](*args), out, lambda: torch.equal(out, a * b.T)
+    return lambda: kernel[rows // 64, columns // 64](*args), lambda: torch.equal(out, a * b.T)
 
 
 def matmul(scale, by_descriptors):
@@ -81,7 +81,6 @@ def matmul(scale, by_descriptors):
         kernel, args = matmul_by_descriptors, list(map(TensorDescriptor.from_tensor, args, boxes))
     return (
         lambda: kernel[8 * scale, 8](*args, 1024, num_warps=8),
-        out,
         lambda: torch.allclose(out.float(), a.float() @ b.float(), rtol=2e-3, atol=2e-2),
     )
 
@@ -95,21 +94,33 @@ CASES = {
 }
 
 
+def seconds(launch, times=1):
+    start = time.process_time()
+    for _ in range(times):
+        launch()
+    return (time.process_time() - start) / times
+
+
 def measure_here(name, scale):
-    """The first launch compiles, so the best of several is taken."""
+    """Prints the seconds of a launch, or with a scale, how many times as long the large one takes.
+
+    The first launch compiles, so the best of several is taken. A short launch finds a quiet moment more
+    easily than a long one, so a large launch takes turns with as many small ones as do the same work.
+    """
     workload, by_descriptors, _ = CASES[name]
-    launch, out, is_right = workload(scale, by_descriptors)
+    (launch, is_right), (small, _) = workload(scale, by_descriptors), workload(1, by_descriptors)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    times = []
     with nullcontext() if triton.knobs.runtime.interpret else boxlift.triton.on_emulator():
-        for _ in range(REPEATS if scale == 1 and not triton.knobs.runtime.interpret else 2):
-            start = time.process_time()
-            launch()
-            times.append(time.process_time() - start)
+        if scale == 1:
+            result = min(seconds(launch) for _ in range(2 if triton.knobs.runtime.interpret else REPEATS))
+        else:
+            small()
+            rounds = [(seconds(launch), seconds(small, scale)) for _ in range(2)]
+            result = min(large for large, _ in rounds) / min(each for _, each in rounds)
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
     if not is_right():
         sys.exit(f"{name}: wrong result")
-    print(json.dumps([min(times), megabytes, out.nbytes / 2**20]))
+    print(json.dumps([result, megabytes]))
 
 
 def measure(name, scale=1, *, interpret=False):
@@ -123,17 +134,15 @@ def main():
     print(f"{'CPU seconds, one thread':36} interpreter  emulator  speed-up  target  10x grid  its memory")
     missed = False
     for name, (_, _, target) in CASES.items():
-        (theirs, *_), (ours, *_), (large, megabytes, stored) = (
+        (theirs, _), (ours, _), (growth, megabytes) = (
             measure(name, interpret=True),
             measure(name),
             measure(name, 10),
         )
-        met = (
-            theirs / ours >= target and large / ours <= MOST_GROWTH and megabytes - stored <= MEMORY_LIMIT_MB
-        )
+        met = theirs / ours >= target and growth <= MOST_GROWTH and megabytes <= MEMORY_LIMIT_MB
         missed |= not met
         print(
-            f"{name:36} {theirs:11.2f} {ours:9.2f} {theirs / ours:8.1f}x {target:6}x {large / ours:8.1f}x "
+            f"{name:36} {theirs:11.2f} {ours:9.2f} {theirs / ours:8.1f}x {target:6}x {growth:8.1f}x "
             f"{megabytes:8.0f} MB{'' if met else '  MISSED'}",
             flush=True,
         )

@@ -186,6 +186,8 @@ def test_setmaxnreg_waits_for_a_pool_that_may_never_fill():
     run(body.format(24), block=256, directives=".maxntid 256 .maxnreg 128")
     with pytest.raises(KernelFault, match=r"(?s)deadlock.*2048 beyond the pool of 32768"):
         run(body.format(40), block=256, directives=".maxntid 256 .maxnreg 128")
+    with pytest.raises(KernelFault, match="beyond the pool"):
+        run(body.format(40).replace("bar.sync 0;", ""), block=256, directives=".maxntid 256 .maxnreg 128")
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("bf16", "m16n8k16"), ("tf32", "m16n8k8"), ("s8", "m16n8k32")])

@@ -347,7 +347,8 @@ def _set_registers(d: Decoder) -> None:
 
     def passing(strand: Strand) -> Array:
         cohort = strand.cohort
-        in_use = np.where(agreed(cohort.alive.bits) != 0, surplus(strand), -initial)
+        # Nothing says that a warp that exits gives its registers to the pool.
+        in_use = surplus(strand)
         return np.asarray(in_use.reshape(cohort.geometry.ctas, -1).sum(axis=1) <= 0)[cohort.geometry.rank][
             None
         ]
