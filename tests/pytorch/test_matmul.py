@@ -295,6 +295,21 @@ def test_the_large_kernel_assembles_as_written():
     assert not re.search(r"C75\d\d|Performance Loss", report)
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "n"),
+    [
+        (lambda y, *_: y.double().exp(), 4096),
+        (lambda y, r, s: (y * s.bfloat16() * r.sigmoid(), y * functional.silu(r)), 4099),
+    ],
+    ids=["f64", "pointers"],
+)
+def test_an_epilogue_never_spills_the_accumulator(epilogue, n):
+    with torch.device("meta"):
+        x, w, r = (torch.empty(shape, dtype=bfloat16) for shape in [(4096, 4096), (n, 4096), (4096, n)])
+        log = boxlift.explain(lambda x, w, *rest: epilogue(x @ w.T, *rest), x, w, r, r.float())
+    assert assemble(log.launches[0].ptx).kernels["matmul"].spill_store_bytes == 0
+
+
 @pytest.mark.gpu
 def test_without_a_timing_a_gpu_uses_pytorchs_matmul():
     log = check(torch.mm, whole(64, 64), whole(64, 64), device="cuda", fallbacks=["aten.mm.default"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
-from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS
+from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS, accumulator_offset
 from boxlift.kernels.arithmetic import apply
 from boxlift.kernels.matmul_signature import Corner, MatmulParameters, oriented
 from boxlift.kernels.signature import Strides
@@ -152,13 +152,16 @@ class Worker:
     ) -> Iterator[tuple[tuple[bl.Value, ...], bl.Value | bool]]:
         """For each lane, its element's coordinates along `axes`, and whether they lie inside the tensor."""
         shared = self.shared
-        for row, column in bl.wgmma.positions(WGMMA_ROWS, CHUNK):
-            place = {**at, shared.m: at[shared.m] + row, shared.n: at[shared.n] + column}
+        row, column = bl.wgmma.positions(WGMMA_ROWS, CHUNK)[0]
+        first = {**at, shared.m: at[shared.m] + row, shared.n: at[shared.n] + column}
+        extents = {shared.m: shared.parameters.rows, shared.n: shared.parameters.columns}
+        # Each lane adds only a constant, and after the widening, so that no lane needs registers of its own.
+        for lane in range(_LANES):
+            offsets = dict(zip(extents, accumulator_offset(lane), strict=True))
             inside: bl.Value | bool = True
-            for axis, extent in (shared.m, shared.parameters.rows), (shared.n, shared.parameters.columns):
-                if axis in axes:
-                    inside = (place[axis] < extent) & inside
-            yield tuple(place[axis] for axis in axes), inside
+            for axis in (axis for axis in extents if axis in axes):
+                inside = (extents[axis] - first[axis] > offsets[axis]) & inside
+            yield tuple(index(first[axis]) + offsets.get(axis, 0) for axis in axes), inside
 
     def _store(self, results: Sequence[bl.Value], chunk: int, at: Corner) -> None:
         shared, depth = self.shared, self.shared.plan.block.staging

@@ -67,7 +67,8 @@ def declare(module: Module, plan: MatmulPlan) -> tuple[MatmulParameters, bl.Valu
         if matrix.box is not None:
             return module.parameter(module.map_argument(matrix.element, matrix.box, swizzle=matrix.swizzle))
         array = module.parameter(module.array_argument(matrix.element))
-        return replace(array, strides=numbers(len(matrix.axes)))
+        strides = numbers(len(matrix.axes))
+        return replace(array, strides=(*strides[:-1], 1) if matrix.unit_stride else strides)
 
     def operand(planned: Matrix | Counter | Element) -> bl.Descriptor | bl.Array | Strides | bl.Value:
         if isinstance(planned, Element):

@@ -66,6 +66,8 @@ class Matrix:
     box: tuple[int, ...] | None = None
     """None for pointers."""
     swizzle: int = 0
+    unit_stride: bool = False
+    """For pointers: whether the last of `axes` is contiguous, so that offsets along it are constants."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def plan_matmul(product: ProductNest, multiprocessors: int, shape: BlockShape | 
 
     def routed(access: Access, problem: str | None) -> Matrix:
         if problem:
-            return Matrix(access.view.element, access.axes)
+            unit_stride = bool(access.axes) and access.view.strides[access.axes[-1]] == 1
+            return Matrix(access.view.element, access.axes, unit_stride=unit_stride)
         extents = {m: WGMMA_ROWS, n: CHUNK if access.is_store else shape.columns}
         is_matrix = m in access.axes and n in access.axes
         return _boxed(access, extents, min(DEPTH_BYTES, CHUNK * access.view.element.bytes) * is_matrix)
@@ -153,6 +156,14 @@ def _why_not_tma(access: Access, matrix_axes: Sequence[int]) -> str | None:
     if not moving or (access.is_store and len(moving) < len(matrix_axes)):
         return "it is only one row or column of each product" if moving else "one element for each product"
     return "; ".join(f"{each.rule}: {each.problem}" for each in tma_findings(access, matrix_axes)) or None
+
+
+def matrices_by_pointer(product: ProductNest) -> int:
+    """How many of the epilogue's tensors run along both M and N, and cannot go by TMA."""
+    nest = in_kernel_order(product)
+    axes = len(nest.shape) - 3, len(nest.shape) - 2
+    whole = (access for access in _epilogue_accesses(nest) if set(axes) <= set(access.axes))
+    return sum(_why_not_tma(access, axes) is not None for access in whole)
 
 
 def _boxed(access: Access, extents: dict[int, int], swizzle: int) -> Matrix:

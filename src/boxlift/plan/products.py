@@ -4,15 +4,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from boxlift.hopper.elements import Element
 from boxlift.plan.buffers import Buffer, Computed, Derived, Product, View, coalesce, sources, whole
-from boxlift.plan.formula import Term
+from boxlift.plan.formula import Op, Step, Term
 from boxlift.plan.inlining import NeedsStoring, inline
+from boxlift.plan.matmul import matrices_by_pointer
 from boxlift.plan.matmul_operands import ProductNest, is_wasteful, refusal
 from boxlift.plan.nest import Nest, NestBuilder, common_shape
 
 MAX_EPILOGUE_TENSORS = 6
 MAX_EPILOGUE_COST = 160
 """More arithmetic than this would keep the tensor cores idle, and spill the accumulators."""
+MAX_MATRICES_BY_POINTER = 3
+"""They move an element at a time, and the registers of more would spill."""
+_PERIODIC = (Op.SIN, Op.COS, Op.TAN)
+_PLAIN = (Op.OPERAND, Op.CONSTANT, Op.CAST, Op.ADD, Op.SUBTRACT, Op.MULTIPLY, Op.SELECT)
 
 
 @dataclass
@@ -95,9 +101,16 @@ def _with_epilogues(product: ProductNest, readers: Sequence[Nest], *, keep: bool
     nest = builder.finish(terms, stores, parts[0].reduced)
     fused = ProductNest(nest.operands, nest.formula, nest.stores, nest.reduced, product.name)
     too_much = len(fused.views) - 2 > MAX_EPILOGUE_TENSORS or fused.formula.cost > MAX_EPILOGUE_COST
-    if too_much or refusal(fused) or (is_wasteful(fused) and not is_wasteful(product)):
+    if too_much or any(map(_spills, fused.formula.steps)):
         return None
-    return fused
+    if refusal(fused) or (is_wasteful(fused) and not is_wasteful(product)):
+        return None
+    return fused if matrices_by_pointer(fused) <= MAX_MATRICES_BY_POINTER else None
+
+
+def _spills(step: Step) -> bool:
+    """libdevice's code for these branches, and needs more registers than the accumulator leaves."""
+    return step.op in _PERIODIC or (step.element is Element.F64 and step.op not in _PLAIN)
 
 
 def _lined_up(product: ProductNest, readers: Sequence[Nest]) -> Iterator[Nest]:
