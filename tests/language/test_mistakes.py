@@ -1,5 +1,6 @@
 """Mistakes that are found while a kernel is built or launched."""
 
+import functools
 import importlib.util
 import json
 import re
@@ -152,6 +153,8 @@ def fill(out, value, *, offset=0):
         (lambda out: fill(out, grid=1), "missing a required argument: 'value'"),
         (lambda out: fill(out, "1", grid=1), "`value` must be a TensorMap"),
         (lambda out: fill(out, 1, grid=1, offset=[1]), "`offset` must be hashable"),
+        (lambda out: fill(out, 1, grid=1, offset=([1],)), "`offset` must be hashable"),
+        (lambda out: fill(out, 2**63, grid=1), "does not fit in i64"),
         (lambda out: fill(out, 1, grid=1.5), "grid must be"),
         (lambda out: fill(out, 1, grid=(1, 2**16)), "65535"),
         (lambda out: fill(out.astype(complex), 1, grid=1), "complex128"),
@@ -179,6 +182,16 @@ def test_views_tensors_and_types_each_get_their_kernel_once():
     assert tensor.unique().tolist() == [2.5]
     first, second, third = (launch.ptx for launch in log.launches)
     assert first is second is not third
+
+
+def test_equal_constants_that_differ_get_their_own_kernels():
+    def put(out, *, value, unused):
+        out[bl.thread_index()] = value
+
+    kernel, out = bl.kernel(threads=np.int64(32))(functools.partial(put, unused=0)), np.ones(32, np.float32)
+    for value in 0.0, -0.0:
+        kernel(out, grid=1, value=value)
+        assert out[0].tobytes() == np.float32(value).tobytes()
 
 
 def test_threads_build_and_launch_at_once():

@@ -86,6 +86,8 @@ def classify(name: str, value: Any) -> tuple[Argument, Any]:
         return Argument(_kind(layout), layout), value
     if isinstance(value, np.generic) and value.dtype.name in ELEMENTS_BY_DTYPE_NAME:
         return Argument(Kind(ELEMENTS_BY_DTYPE_NAME[value.dtype.name])), value.item()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise InputError(f"the argument `{name}` does not fit in i64, got {value}; pass a NumPy scalar")
     if isinstance(value, bool | int | float):
         return Argument(Kind(number_element(value))), value
     raise InputError(

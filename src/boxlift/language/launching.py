@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, update_wrapper
+from numbers import Integral
 from typing import Any
 
 from boxlift.errors import InputError, KernelFault
@@ -21,8 +22,8 @@ from boxlift.runtime.torch_streams import driver_on_torch_stream
 _LAUNCH_KEYWORDS = ("grid", "check", "trace")
 _MAX_LAUNCHERS = 256
 
-Constants = tuple[tuple[str, Any, Hashable], ...]
-"""With their types, since 1, 1.0 and True are equal but build different kernels."""
+Constants = tuple[tuple[str, str, Hashable], ...]
+"""With their reprs, since 1, 1.0 and True are equal, as are 0.0 and -0.0, but build different kernels."""
 
 
 def kernel(*, threads: int, cluster: int = 1) -> Callable[[Callable[..., None]], "Kernel"]:
@@ -31,7 +32,7 @@ def kernel(*, threads: int, cluster: int = 1) -> Callable[[Callable[..., None]],
     Its keyword-only parameters are constants, which Python sees while it builds the kernel.
     """
     if (
-        not isinstance(threads, int)
+        not isinstance(threads, Integral)
         or threads % limits.WARP_THREADS
         or not 0 < threads <= limits.MAX_BLOCK_THREADS
     ):
@@ -39,9 +40,9 @@ def kernel(*, threads: int, cluster: int = 1) -> Callable[[Callable[..., None]],
             f"threads must be a multiple of {limits.WARP_THREADS} up to {limits.MAX_BLOCK_THREADS}, "
             f"got {threads!r}"
         )
-    if not isinstance(cluster, int) or not 0 < cluster <= limits.MAX_CLUSTER_CTAS:
+    if not isinstance(cluster, Integral) or not 0 < cluster <= limits.MAX_CLUSTER_CTAS:
         raise InputError(f"a cluster holds 1 to {limits.MAX_CLUSTER_CTAS} blocks, got {cluster!r}")
-    return lambda function: Kernel(function, threads, cluster)
+    return lambda function: Kernel(function, int(threads), int(cluster))
 
 
 class Kernel:
@@ -50,6 +51,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None], threads: int, cluster: int) -> None:
         update_wrapper(self, function)
         self._function, self._threads, self._cluster = function, threads, cluster
+        self._name: str = getattr(function, "__name__", "kernel")
         self._signature = inspect.signature(function)
         for name, parameter in self._signature.parameters.items():
             if name in _LAUNCH_KEYWORDS or parameter.kind in (
@@ -57,7 +59,7 @@ class Kernel:
                 parameter.VAR_KEYWORD,
             ):
                 raise InputError(
-                    f"the kernel {function.__name__} cannot have the parameter `{parameter}`: it needs "
+                    f"the kernel {self._name} cannot have the parameter `{parameter}`: it needs "
                     f"plain names, other than {', '.join(_LAUNCH_KEYWORDS)}"
                 )
         self._program = lru_cache(maxsize=None)(self._compile)
@@ -79,16 +81,16 @@ class Kernel:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise InputError(f"the kernel {self._function.__name__}{self._signature}: {error}") from None
+            raise InputError(f"the kernel {self._name}{self._signature}: {error}") from None
         bound.apply_defaults()
         for name, value in bound.kwargs.items():
-            if not isinstance(value, Hashable) or is_array(value):
+            if not _is_hashable(value) or is_array(value):
                 raise InputError(
                     f"the constant `{name}` must be hashable and no array, got {type(value).__name__}"
                 )
         classified = list(map(classify, self._signature.parameters, bound.args))
         arguments, values = tuple(argument for argument, _ in classified), [value for _, value in classified]
-        constants: Constants = tuple((name, type(value), value) for name, value in bound.kwargs.items())
+        constants: Constants = tuple((name, repr(value), value) for name, value in bound.kwargs.items())
         driver = _driver_for(values) or EmulatorDriver(check=check, trace=trace)
         launcher = self._launcher(arguments, constants, _three(grid))
         try:
@@ -109,10 +111,10 @@ class Kernel:
         # Compiling consumes the module, and the author's function is not to run twice: so it is printed now.
         module = self._build(kinds, constants)
         text = module.text()
-        return Program(self._function.__name__, *module.compile(), mlir=lambda: text)
+        return Program(self._name, *module.compile(), mlir=lambda: text)
 
     def _build(self, kinds: tuple[Kind, ...], constants: Constants) -> Module:
-        name = self._function.__name__
+        name = self._name
         module = Module(name, threads=self._threads, cluster=self._cluster, checking=True)
         with module.host():
             grid = [module.index_argument() for _ in range(3)]
@@ -125,6 +127,14 @@ class Kernel:
             raise InputError(f"the kernel {name} returns {result!r}, but a kernel can only store its results")
         module.launch(*grid)
         return module
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _three(grid: int | Sequence[int]) -> tuple[int, ...]:
