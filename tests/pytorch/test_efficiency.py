@@ -1,13 +1,17 @@
 """What the planner does for speed's sake must change no result, and must show in the counters."""
 
+import random
+
 import pytest
 import torch
 from support.against_eager import check, compile_with_boxlift, only_launch, random_tensor
+from support.random_layouts import SEEDS
 from torch.nn import functional
 
 import boxlift
 from boxlift.hopper.limits import H100_SMS
 from boxlift.lowering.ptxas import assemble
+from boxlift.plan.sections import Route
 
 SHORTCUT_FUNCTIONS = {
     "exp": torch.exp,
@@ -123,4 +127,31 @@ def test_tiny_transpose_goes_by_pointer():
 def test_f32_weights_beside_16_bit_rows_do_not_collide_on_the_banks():
     x, weight = random_tensor(512, 1024, dtype=torch.int16), random_tensor(1024, dtype=torch.int32)
     counters = only_launch(check(lambda x, w: (x * w).short(), x, weight)).counters
+    assert counters.shared_passes == counters.shared_ideal_passes
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_packed_rows(seed, device):
+    rng = random.Random(seed)
+    dtype, row = rng.choice([torch.int8, torch.int16, torch.int32]), rng.choice([3, 9, 21, 49, 77])
+    planes, rows = rng.choice([1, 1, 3, 6]), 300_000 // row // rng.choice([1, 2]) + rng.randrange(16)
+    rows //= planes
+
+    def dense_planes():
+        return random_tensor(planes, 16 * (rows // 16 + 1), row, dtype=dtype)[:, :rows]
+
+    functions = [
+        lambda out, x, by_row: out.copy_(x * by_row),
+        lambda out, x, by_row: out.copy_(x - x.amin(2, keepdim=True)),
+        lambda out, x, by_row: x.sum(2),
+    ]
+    inputs = dense_planes(), dense_planes(), random_tensor(planes, rows, 1, dtype=dtype)
+    (nest,) = only_launch(check(rng.choice(functions), *inputs, device=device))._plan.plan.nests
+    assert Route.PACKED in [transfer.route for transfer in nest.section.transfers]
+
+
+def test_softmax_over_an_odd_length_wastes_no_traffic():
+    x = torch.randn(2400, 197).half()
+    counters = only_launch(check(lambda x: x.softmax(1), x, exact=False)).counters
+    assert counters.global_bytes < 1.05 * 2 * x.nbytes
     assert counters.shared_passes == counters.shared_ideal_passes

@@ -62,36 +62,36 @@ class Fragment:
     """One thread's share of one operand, as chunks of `width` neighbours in the operand's memory."""
 
     def __init__(self, at: Position, layout: ThreadLayout, axes: Sequence[int], width: int) -> None:
-        self._at, self._layout, self._axes, self._width = at, layout, axes, width
+        self._at, self.layout, self._axes, self.width = at, layout, axes, width
         self._mask = at.tile.mask(axes)
         within = at.tile.bits(axes[-1])[: bits.log2(width)] if axes else []
         between = [bit for bit in layout.registers if bit & self._mask and bit not in within]
-        self._starts = at.tile.span(between)
+        self.starts = at.tile.span(between)
         self._indices = at.tile.span(within + between)
 
     def gather(self, chunks: Sequence[bl.Value]) -> bl.Value:
         """One vector in register order: this is where a tile is transposed back, and broadcast."""
         place = {index: place for place, index in enumerate(self._indices)}
-        wanted = self._at.tile.span(self._layout.registers)
+        wanted = self._at.tile.span(self.layout.registers)
         return joined(chunks).take([place[index & self._mask] for index in wanted])
 
     def scatter(self, vector: bl.Value) -> list[bl.Value]:
         """The inverse of `gather`."""
-        held = self._at.tile.span(self._layout.registers)
+        held = self._at.tile.span(self.layout.registers)
         register = {index: register for register, index in enumerate(held)}
-        return _cut_up(vector, [register[index] for index in self._indices], self._width)
+        return _cut_up(vector, [register[index] for index in self._indices], self.width)
 
     def read_shared(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
-        offsets = zip(self._starts, self._shared_offsets(buffer, shared), strict=True)
+        offsets = zip(self.starts, self._shared_offsets(buffer, shared), strict=True)
         return [
-            self._masked_load(buffer, offset, self._width, self._before_cut(start))
+            masked_load(self._at, buffer, offset, self.width, self._before_cut(start))
             for start, offset in offsets
         ]
 
     def write_shared(self, buffer: bl.Array, shared: SharedLayout, chunks: Sequence[bl.Value]) -> None:
-        with bl.when(self._takes_part(writing=True)):
+        with bl.when(self.takes_part(writing=True)):
             offsets = self._shared_offsets(buffer, shared)
-            for start, offset, chunk in zip(self._starts, offsets, chunks, strict=True):
+            for start, offset, chunk in zip(self.starts, offsets, chunks, strict=True):
                 with bl.when(self._before_cut(start)):
                     buffer.store(offset, chunk)
 
@@ -105,7 +105,7 @@ class Fragment:
             lambda: joined(interior._read_global(source, pointer)),
             lambda: joined(self._read_global(source, pointer)),
         )
-        return _cut_up(vector, range(len(self._indices)), self._width)
+        return _cut_up(vector, range(len(self._indices)), self.width)
 
     def write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
         if (fork := self._fork()) is None:
@@ -118,8 +118,8 @@ class Fragment:
             self._write_global(target, pointer, chunks)
 
     def _fork(self) -> "tuple[bl.Value, Fragment] | None":
-        found = self._at.interior(self._axes) if len(self._starts) > MAX_MASKED_CHUNKS else None
-        return found and (found[0], Fragment(found[1], self._layout, self._axes, self._width))
+        found = self._at.interior(self._axes) if len(self.starts) > MAX_MASKED_CHUNKS else None
+        return found and (found[0], Fragment(found[1], self.layout, self._axes, self.width))
 
     def _read_global(self, source: StridedArray, pointer: Pointer) -> list[bl.Value]:
         array = source.array
@@ -127,78 +127,68 @@ class Fragment:
         def read(start: int) -> bl.Value:
             offset = self._global_offset(source, start)
             if not pointer.ragged:
-                return self._masked_load(array, offset, self._width, self._inside(start))
+                return masked_load(self._at, array, offset, self.width, self._inside(start))
             return either(
-                self._inside(start, self._width - 1),
-                lambda: array.load(offset, self._width),
+                self._inside(start, self.width - 1),
+                lambda: array.load(offset, self.width),
                 lambda: bl.concatenate(
                     [
-                        self._masked_load(array, offset + i, 1, self._inside(start, i))
-                        for i in range(self._width)
+                        masked_load(self._at, array, offset + i, 1, self._inside(start, i))
+                        for i in range(self.width)
                     ]
                 ),
             )
 
-        return [read(start) for start in self._starts]
+        return [read(start) for start in self.starts]
 
     def _write_global(self, target: StridedArray, pointer: Pointer, chunks: Sequence[bl.Value]) -> None:
-        for start, chunk in zip(self._starts, chunks, strict=True):
+        for start, chunk in zip(self.starts, chunks, strict=True):
             offset = self._global_offset(target, start)
-            whole = self._inside(start, self._width - 1 if pointer.ragged else 0, writing=True)
+            whole = self._inside(start, self.width - 1 if pointer.ragged else 0, writing=True)
             with bl.when(whole):
                 target.array.store(offset, chunk)
             if pointer.ragged and isinstance(whole, bl.Value):
                 with bl.when(~whole & self._inside(start, writing=True)):
-                    for i in range(self._width - 1):
+                    for i in range(self.width - 1):
                         with bl.when(self._inside(start, i)):
                             target.array.store(offset + i, chunk.take([i]))
 
-    def _masked_load(
-        self, array: bl.Array, offset: bl.Value, width: int, inside: bl.Value | bool
-    ) -> bl.Value:
-        if not isinstance(inside, bl.Value):
-            return array.load(offset, width)
-        # LLVM 22 moves a conversion into the branch if the other side is a constant, and a thread then waits
-        # for each load before it starts the next. It cannot know that an extent's sign is zero.
-        zeros = (self._at.extents[0] >> 31).cast(array.element).broadcast(width)
-        return either(inside, lambda: array.load(offset, width), lambda: zeros)
-
-    def _takes_part(self, *, writing: bool) -> bl.Value | bool:
+    def takes_part(self, *, writing: bool) -> bl.Value | bool:
         """A small tile leaves some threads idle. Of threads that hold the same elements, one writes."""
-        idle = (self._at.block_threads - 1) & -self._layout.thread_count
+        idle = (self._at.block_threads - 1) & -self.layout.thread_count
         if writing:
-            idle |= sum(1 << bit for bit, step in enumerate(self._layout.threads) if not step & self._mask)
+            idle |= sum(1 << bit for bit, step in enumerate(self.layout.threads) if not step & self._mask)
         return not idle or (self._at.thread & idle) == 0
 
     def _before_cut(self, start: int) -> bl.Value | bool:
         """Threads that only move an operand may span more of a row than the tile keeps."""
         tile, conditions = self._at.tile, []
         for axis, bound in tile.cut:
-            reach = functools.reduce(operator.or_, self._layout.threads, start)
+            reach = functools.reduce(operator.or_, self.layout.threads, start)
             if axis in self._axes and tile.coordinate(reach, axis) >= bound:
-                varying, fixed = coordinate(self._at, self._layout, start, axis)
+                varying, fixed = coordinate(self._at, self.layout, start, axis)
                 conditions.append(varying < bound - fixed)
         return _all(conditions)
 
     def _inside(self, start: int, further: int = 0, *, writing: bool = False) -> bl.Value | bool:
         """Whether this thread moves the element that is `further` along the row from a chunk's start."""
-        conditions = [self._takes_part(writing=writing), self._before_cut(start)]
+        conditions = [self.takes_part(writing=writing), self._before_cut(start)]
         for axis in self._axes:
             if self._at.may_overhang(axis):
                 conditions.append(
-                    self._at.inside(self._layout, start, axis, further * (axis == self._axes[-1]))
+                    self._at.inside(self.layout, start, axis, further * (axis == self._axes[-1]))
                 )
         return _all(conditions)
 
     def _global_offset(self, operand: StridedArray, start: int) -> bl.Value:
-        return _offset(self._at, self._layout, self._axes, operand.strides, start)
+        return _offset(self._at, self.layout, self._axes, operand.strides, start)
 
     def _shared_offsets(self, buffer: bl.Array, shared: SharedLayout) -> list[bl.Value]:
         def offset(place: int) -> int:
             return bits.image(shared.columns, place) // buffer.element.bytes
 
-        columns = [offset(step) for step in self._layout.threads]
-        parts = (linear(self._at.thread, columns, offset(start)) for start in self._starts)
+        columns = [offset(step) for step in self.layout.threads]
+        parts = (linear(self._at.thread, columns, offset(start)) for start in self.starts)
         return [index(varying.cast(Element.U32)) + fixed for varying, fixed in parts]
 
 
@@ -206,6 +196,17 @@ def joined(vectors: Sequence[bl.Value]) -> bl.Value:
     """Vectors of one length, end to end. Their count is made up to a power of two, which joins pairwise."""
     padding = [vectors[-1]] * (bits.round_up(len(vectors)) - len(vectors))
     return bl.concatenate([*vectors, *padding]).take(range(len(vectors) * (vectors[0].lanes or 1)))
+
+
+def masked_load(
+    at: Position, array: bl.Array, offset: bl.Value, width: int, inside: bl.Value | bool
+) -> bl.Value:
+    if not isinstance(inside, bl.Value):
+        return array.load(offset, width)
+    # LLVM 22 moves a conversion into the branch if the other side is a constant, and a thread then waits
+    # for each load before it starts the next. It cannot know that an extent's sign is zero.
+    zeros = (at.extents[0] >> 31).cast(array.element).broadcast(width)
+    return either(inside, lambda: array.load(offset, width), lambda: zeros)
 
 
 def _cut_up(vector: bl.Value, lanes: Sequence[int], width: int) -> list[bl.Value]:

@@ -172,7 +172,7 @@ class _Block:
         spare = [
             load
             for load in loads
-            if load.memory
+            if load.transfer.shared
             and section.layout.thread_count == self._at.block_threads
             and all(step & section.tile.mask(load.transfer.axes) for step in section.layout.threads)
         ]
@@ -201,6 +201,8 @@ class _Block:
 
 def _allocate(transfer: Transfer, stages: int = 1) -> bl.Tile | None:
     """Indexed by stage, and then by a box's place."""
+    if packing := transfer.packing:
+        return allocate((packing.planes, packing.plane), stored_as(transfer.element), 0, stages)
     if (shared := transfer.shared) is None:
         return None
     return allocate((shared.places, *shared.box), stored_as(transfer.element), shared.swizzle, stages)

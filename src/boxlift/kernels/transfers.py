@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 from boxlift import language as bl
 from boxlift.kernels.fragments import Fragment, Position
+from boxlift.kernels.packed import PackedTile
 from boxlift.kernels.signature import StridedArray
 from boxlift.language import mbarrier, tma
 from boxlift.language.tiles import flat
@@ -33,6 +34,11 @@ class Operand:
         _, pointer = self.in_global
         layout = self.layout if self.transfer.route is Route.DIRECT else pointer.layout
         return Fragment(self.at, layout, self.transfer.axes, pointer.width)
+
+    @property
+    def packed(self) -> PackedTile:
+        assert self.memory is not None and self.transfer.packing is not None
+        return PackedTile(self.at, self.transfer.axes, self.transfer.packing, flat(self.memory))
 
     @property
     def in_global(self) -> tuple[StridedArray, Pointer]:
@@ -112,7 +118,7 @@ class Ring:
         if self._barriers:
             self._barriers[stage].wait(parity=step // self._stages)
         values = [read() for read in readers]
-        _release(_on(Route.TMA, loads), _on(Route.STAGED, loads))
+        _release(loads)
         if self._barriers:
             with bl.when((bl.thread_index() == 0) & (ahead < self._count)):
                 _start_copies(_on(Route.TMA, self._loads(ahead, stage)), self._barriers[stage])
@@ -128,21 +134,23 @@ def _start_copies(copied: Sequence[Operand], barrier: mbarrier.Barrier) -> None:
 
 def _arrive(loads: Sequence[Operand], *, sync: bool) -> list[Reader]:
     """Loads what comes by pointer. The readers of TMA's operands may be called once their barrier opens."""
-    fetched = [
-        [] if operand.transfer.route is Route.TMA else operand.moving.read_global(*operand.in_global)
-        for operand in loads
-    ]
-    for operand, chunks in zip(loads, fetched, strict=True):
-        if operand.transfer.route is Route.STAGED:
-            operand.moving.write_shared(*operand.in_shared, chunks)
-    if sync or _on(Route.STAGED, loads):
+    staged = _on(Route.STAGED, loads)
+    pieces = {operand: operand.packed.fetch(operand.in_global[0]) for operand in _on(Route.PACKED, loads)}
+    chunks = {each: each.moving.read_global(*each.in_global) for each in staged + _on(Route.DIRECT, loads)}
+    for operand, fetched in pieces.items():
+        operand.packed.deposit(fetched)
+    for operand in staged:
+        operand.moving.write_shared(*operand.in_shared, chunks[operand])
+    if sync or staged or pieces:
         bl.sync_threads()
-    return [partial(_read, operand, chunks) for operand, chunks in zip(loads, fetched, strict=True)]
+    return [partial(_read, operand, chunks.get(operand, ())) for operand in loads]
 
 
 def _read(operand: Operand, chunks: Sequence[bl.Value]) -> bl.Value:
     if operand.transfer.route is Route.DIRECT:
         vector = operand.moving.gather(chunks)
+    elif operand.transfer.route is Route.PACKED:
+        vector = operand.computing.gather(operand.packed.read(operand.computing))
     else:
         vector = operand.computing.gather(operand.computing.read_shared(*operand.in_shared))
     return vector.cast(operand.transfer.element)
@@ -152,17 +160,21 @@ def send_out(stores: Sequence[Operand], results: Sequence[bl.Value]) -> None:
     for operand, result in zip(stores, results, strict=True):
         if operand.transfer.route is Route.DIRECT:
             operand.moving.write_global(*operand.in_global, operand.moving.scatter(result))
+        elif operand.transfer.route is Route.PACKED:
+            operand.packed.write(operand.computing, operand.computing.scatter(result))
         else:
             operand.computing.write_shared(*operand.in_shared, operand.computing.scatter(result))
-    copied, staged = _on(Route.TMA, stores), _on(Route.STAGED, stores)
-    _release(copied, staged)
+    _release(stores)
+    copied = _on(Route.TMA, stores)
     if copied:
         with bl.one_thread():
             for operand in copied:
                 for descriptor, corner, box in operand.copies():
                     tma.store(descriptor, corner, box)
             tma.commit_stores()
-    for operand in staged:
+    for operand in _on(Route.PACKED, stores):
+        operand.packed.flush(operand.in_global[0])
+    for operand in _on(Route.STAGED, stores):
         operand.moving.write_global(*operand.in_global, operand.moving.read_shared(*operand.in_shared))
     if copied:
         with bl.one_thread():
@@ -179,9 +191,9 @@ def _initialize(barrier: mbarrier.Barrier) -> None:
     mbarrier.fence_init()
 
 
-def _release(copied: Sequence[Operand], staged: Sequence[Operand]) -> None:
+def _release(operands: Sequence[Operand]) -> None:
     """Hands these operands' shared memory over to the copies and threads that use it next."""
-    if copied:
+    if _on(Route.TMA, operands):
         tma.fence()
-    if copied or staged:
+    if any(operand.memory for operand in operands):
         bl.sync_threads()

@@ -23,6 +23,7 @@ from boxlift.plan.layouts import (
 )
 from boxlift.plan.methods import Access, Choice, PlanOptions, choose_method
 from boxlift.plan.nest import Nest
+from boxlift.plan.packing import Packing, fewest_lane_bits, packing_for
 from boxlift.plan.shortcuts import with_shortcuts
 from boxlift.plan.sizes import Varying, factor
 from boxlift.plan.tile_search import BYTES_IN_FLIGHT, Tiling, search_tile
@@ -43,6 +44,8 @@ class Route(Enum):
     TMA = "tma"
     STAGED = "staged"
     """By pointer in the operand's own order, and through shared memory."""
+    PACKED = "packed"
+    """By pointer as one stretch of whole rows, and through shared memory."""
     DIRECT = "direct"
     """By pointer, between global memory and the registers that compute."""
 
@@ -67,6 +70,7 @@ class Transfer:
     """Neighbours in the operand's memory that one computing thread holds."""
     shared: SharedLayout | None
     pointer: Pointer | None
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,11 @@ class Section:
             step = steps[position]
             if step.op is Op.OPERAND:
                 operand = self.operands[step.literal]
-                if isinstance(operand, Transfer) and set(operand.axes).issuperset(self.reduced):
+                if (
+                    isinstance(operand, Transfer)
+                    and not operand.packing
+                    and set(operand.axes) >= set(self.reduced)
+                ):
                     is_zero.add(position)
             elif step.op in _KEEP_ZERO and is_zero.issuperset(step.inputs):
                 is_zero.add(position)
@@ -173,6 +181,7 @@ def plan_section(nest: Nest, options: PlanOptions, tuning: Tuning = UNTUNED) -> 
         *_, last = max((a.per_row, a.crosswise, i) for i, a in enumerate(accesses) if choices[i].tma)
         choices[last] = Choice(False, "BOX-BYTES: with its boxes, the tile would not fit in one block")
 
+    routes = _packing_rows(accesses, routes, tiling.tile)
     layout = _computing_layout(accesses, routes, tiling, nest.reduced)
     routes = _staging_rereads(accesses, routes, tiling, layout)
     movers = [
@@ -223,7 +232,11 @@ def _is_held_in_pieces(access: Access, tiling: Tiling) -> bool:
 def _pointer_route(access: Access, tiling: Tiling, exchanging: bool) -> Route:
     """An operand goes straight to registers only where the computing threads would coalesce on it."""
     if access.per_row:
-        return Route.STAGED if access.is_store and _is_held_in_pieces(access, tiling) else Route.DIRECT
+        # Stored by the threads that folded them, the results of many short rows would each take a sector.
+        tile, inner = tiling.tile.shape, access.axes[-1:]
+        in_crumbs = any(axis != len(tile) - 1 and tile[axis] >= limits.WARP_THREADS for axis in inner)
+        is_scattered = in_crumbs or _is_held_in_pieces(access, tiling)
+        return Route.STAGED if access.is_store and is_scattered else Route.DIRECT
     if exchanging:
         return Route.STAGED if access.streamed else Route.DIRECT
     return Route.STAGED if access.pointer_width < _held_width(access, tiling) else Route.DIRECT
@@ -240,6 +253,12 @@ def _computing_layout(
             shared = shared_layout(tile, access.axes, element_bytes, swizzle=access.crosswise)
             width_bytes = _held_width(access, tiling) * element_bytes
             traffic.append(SharedAccess(shared.columns, width_bytes, shared.bytes))
+    elif reduced and Route.PACKED in routes:
+        streams = [(access, route) for access, route in pairs if access.streamed]
+        if all(route is Route.PACKED for _, route in streams):
+            rows = math.prod(extent for axis, extent in enumerate(tile.shape) if axis not in reduced)
+            held = [(access, _held_width(access, tiling)) for access, _ in streams]
+            row_lane_bits = fewest_lane_bits(held, max(rows * limits.WARP_THREADS // tiling.threads, 1))
     elif reduced and all(
         route is not Route.DIRECT or _rows_fill_sectors(a) for a, route in pairs if a.streamed
     ):
@@ -267,10 +286,18 @@ def _rows_fill_sectors(access: Access) -> bool:
     return not row_bytes % limits.SECTOR_BYTES
 
 
+def _packing_rows(accesses: Sequence[Access], routes: Sequence[Route], tile: Tile) -> list[Route]:
+    packed = [
+        Route.PACKED if route is Route.DIRECT and packing_for(access, tile) else route
+        for access, route in zip(accesses, routes, strict=True)
+    ]
+    return packed if _fits(tile, accesses, packed) else list(routes)
+
+
 def _staging_rereads(
     accesses: Sequence[Access], routes: Sequence[Route], tiling: Tiling, layout: ThreadLayout
 ) -> list[Route]:
-    """A broadcast operand that several warps would load is loaded once.
+    """A broadcast operand that several warps would load, or would load in crumbs, is loaded once.
 
     If the block has no other reason to meet at a barrier, the saving has to be worth one.
     """
@@ -282,12 +309,23 @@ def _staging_rereads(
     allowed = 0 if meets else streamed * MAX_REREAD_SHARE
     for number, access in enumerate(accesses):
         if routes[number] is Route.DIRECT and not (access.streamed or access.per_row) and access.axes:
-            copies = 1 << sum(not step & tile.mask(access.axes) for step in layout.threads[LANE_BITS:])
             staged = [*routes[:number], Route.STAGED, *routes[number + 1 :]]
-            reread = (copies - 1) * _part_bytes(access, tile)
+            reread = _direct_bytes(access, tiling, layout) - max(
+                _part_bytes(access, tile), limits.SECTOR_BYTES
+            )
             if reread > allowed and _fits(tile, accesses, staged):
                 routes = staged
     return routes
+
+
+def _direct_bytes(access: Access, tiling: Tiling, layout: ThreadLayout) -> int:
+    """The sectors that the computing warps would ask for, each for itself."""
+    own, width = tiling.tile.mask(access.axes), _moved_width(access, Route.DIRECT, tiling)
+    lanes, registers = (
+        1 << sum(bool(s & own) for s in steps) for steps in (layout.threads[:LANE_BITS], layout.registers)
+    )
+    requests = registers // width << len(layout.threads[LANE_BITS:])
+    return requests * max(lanes * width * access.view.element.bytes, limits.SECTOR_BYTES)
 
 
 def _moving_layout(access: Access, route: Route, tiling: Tiling, computing: ThreadLayout) -> ThreadLayout:
@@ -321,7 +359,7 @@ def _cut_to_rows(nest: Nest, tiling: Tiling, layout: ThreadLayout) -> Tile:
 def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling) -> Transfer:
     element, row_factor = access.view.element, factor(access.shape[-1])
     shared = pointer = None
-    if route is not Route.DIRECT:
+    if route in (Route.TMA, Route.STAGED):
         stacking = row_factor if route is Route.TMA else 1
         # Lanes that lie more than one access apart would meet on half of the banks.
         swizzle = access.crosswise or (route is Route.STAGED and _is_held_in_pieces(access, tiling))
@@ -329,7 +367,8 @@ def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling
     if route is not Route.TMA:
         width = _moved_width(access, route, tiling)
         pointer = Pointer(movers, width, access.strides[-1] == 1, row_factor % width != 0)
-    return Transfer(element, access.axes, route, _held_width(access, tiling), shared, pointer)
+    packing = packing_for(access, tiling.tile) if route is Route.PACKED else None
+    return Transfer(element, access.axes, route, _held_width(access, tiling), shared, pointer, packing)
 
 
 def _edge(nest: Nest, axis: int, tiling: Tiling, layout: ThreadLayout, routes: Sequence[Route]) -> Edge:

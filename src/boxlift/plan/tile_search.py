@@ -9,6 +9,7 @@ from boxlift.plan import bits
 from boxlift.plan.layouts import BANK_ROW_BYTES, Tile
 from boxlift.plan.methods import Access
 from boxlift.plan.nest import Nest
+from boxlift.plan.packing import has_odd_dense_rows
 from boxlift.plan.sizes import Varying, ceiling, covering, typical
 from boxlift.plan.tuning import Tuning
 
@@ -159,7 +160,8 @@ def _few_rows(nest: Nest, streams: Sequence[Access]) -> list[int]:
     if is_one_trip(nest, streams):
         count = math.prod(size for axis, size in enumerate(nest.shape) if axis not in nest.reduced)
         rows = min(rows, bits.round_down(count // limits.H100_SMS))
-    return [max(rows, run) for run in _runs(nest, streams)]
+    last_kept = max((axis for axis in range(len(nest.shape)) if axis not in nest.reduced), default=None)
+    return [max(rows if axis == last_kept else 1, run) for axis, run in enumerate(_runs(nest, streams))]
 
 
 def _least_tile(
@@ -185,6 +187,8 @@ def _growth_bounds(nest: Nest, streams: Sequence[Access], ceilings: Sequence[int
     # Going past one box on an axis comes late: a squarer tile takes fewer copies and reuses broadcasts.
     boxed = [min(extent, limits.MAX_BOX_DIM) for extent in ceilings]
     snug = list(map(_snug_extent, nest.shape, boxed, _runs(nest, streams)))
+    for access in filter(has_odd_dense_rows, streams):
+        snug[access.axes[-1]] = boxed[access.axes[-1]]
     if nest.reduced:
         rows = _few_rows(nest, streams)
         for extents in snug, ceilings if is_one_trip(nest, streams) else boxed:
