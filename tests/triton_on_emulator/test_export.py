@@ -135,6 +135,7 @@ def test_every_op(run_exported):
     recorded += run_exported(
         folds, torch.stack([pairs[0], pairs[1], torch.full([100], -2.0)], 1), tolerance=1e-6
     )
+    recorded += run_exported(lambda x: x.sigmoid(), special.half(), tolerance=1e-3)
     assert ops_of(recorded) == set(Op)
 
 

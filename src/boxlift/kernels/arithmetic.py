@@ -16,7 +16,6 @@ from boxlift.language.builder import emit
 from boxlift.language.values import float_function, quotient, remainder
 from boxlift.plan.formula import REDUCTIONS, Op, Step
 from boxlift.plan.sections import Section
-from boxlift.plan.shortcuts import APPROXIMATE
 
 _OPERATIONS: dict[Op, Callable[..., bl.Value]] = {
     Op.SELECT: bl.select,
@@ -77,7 +76,7 @@ def apply(step: Step, inputs: Sequence[bl.Value]) -> bl.Value:
         return inputs[0].cast(step.element)
     if step.op is Op.BITCAST:
         return inputs[0].bitcast(step.element)
-    if step.op is Op.DIVIDE and step.literal == APPROXIMATE:
+    if step.op is Op.QUICK_DIVIDE:
         return _approximate_quotient(*inputs)
     return _OPERATIONS[step.op](*inputs) if step.op in _OPERATIONS else float_function(step.op, *inputs)
 

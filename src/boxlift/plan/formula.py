@@ -30,6 +30,7 @@ class Op(StrEnum):
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()  # integers round toward zero; the divisor is neither 0 nor -1
+    QUICK_DIVIDE = auto()  # f32, within 2 units in the last place; 0 for a divisor past 2¹²⁶
     REMAINDER = auto()  # takes the sign of the dividend; divisors as for DIVIDE
     NEGATE = auto()
     AND = auto()

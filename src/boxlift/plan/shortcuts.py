@@ -15,9 +15,6 @@ from dataclasses import replace
 from boxlift.hopper.elements import Element
 from boxlift.plan.formula import COMPARISONS, Formula, FormulaBuilder, Op, Step, Term, opmath
 
-APPROXIMATE = 1
-"""As the literal of a division: within 2 units in the last place, for a divisor from 1 to 2¹²⁶."""
-
 _LOG2_E = math.log2(math.e)
 _ERFC_EXPONENT = (
     -1.6279107,
@@ -94,7 +91,7 @@ class _Rewriter:
         if step.op in _FUNCTIONS:
             return _FUNCTIONS[step.op](inputs[0])
         if step.op is Op.DIVIDE and self._one_plus(step.inputs[1]) is Op.EXP:
-            return _approximate_quotient(*inputs)
+            return inputs[0].apply(Op.QUICK_DIVIDE, inputs[1])
         if step.op is not Op.ADD:
             return None
         for own, other in step.inputs, step.inputs[::-1]:
@@ -125,12 +122,6 @@ class _Rewriter:
         return peak is not shifted and (peak.op, peak.inputs) == (Op.MAXIMUM_OF, shifted.inputs[:1])
 
 
-def _approximate_quotient(dividend: Term, divisor: Term) -> Term:
-    return dividend.builder.add(
-        Step(Op.DIVIDE, Element.F32, (dividend.position, divisor.position), APPROXIMATE)
-    )
-
-
 def _exp(x: Term) -> Term:
     return (x * _LOG2_E).apply(Op.EXP2)
 
@@ -149,7 +140,7 @@ def _one_plus_erf(x: Term) -> Term:
 
 
 def _one_plus_tanh(x: Term) -> Term:
-    return _approximate_quotient(x.like(2), (x * (-2 * _LOG2_E)).apply(Op.EXP2) + 1)
+    return x.like(2).apply(Op.QUICK_DIVIDE, (x * (-2 * _LOG2_E)).apply(Op.EXP2) + 1)
 
 
 def _odd(x: Term, slope: float, far: Term) -> Term:

@@ -36,6 +36,7 @@ _FLOAT_TEMPLATES = {
     Op.NEGATE: "{} * -1.0",
     Op.MINIMUM: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     Op.MAXIMUM: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    Op.QUICK_DIVIDE: "libdevice.fast_dividef({}, {})",
     Op.ABSF: "tl.abs({})",
     Op.FMA: "tl.fma({}, {}, {})",
     Op.POWF: "libdevice.pow({}, {})",

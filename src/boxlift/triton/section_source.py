@@ -7,7 +7,6 @@ from boxlift.hopper.elements import Element
 from boxlift.plan.buffers import Buffer, Input, Scalar
 from boxlift.plan.formula import REDUCTIONS, Op, Step, identity
 from boxlift.plan.sections import Counter, Mode, PlannedNest, Transfer
-from boxlift.plan.shortcuts import APPROXIMATE
 from boxlift.triton import expressions
 from boxlift.triton.body import Body, Value
 from boxlift.triton.expressions import FOLDS, type_name
@@ -122,8 +121,6 @@ class SectionSource:
             text = expressions.cast(inputs[0].text, element, step.element)
         elif step.op is Op.BITCAST:
             text = expressions.bitcast(inputs[0].text, step.element)
-        elif step.op is Op.DIVIDE and step.literal == APPROXIMATE:
-            text = f"libdevice.fast_dividef({inputs[0].text}, {inputs[1].text})"
         elif step.op in REDUCTIONS:
             axes -= set(self._section.reduced)
             text = self._fold(step, self._masked(step, inputs[0]), axes)
