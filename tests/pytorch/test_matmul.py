@@ -185,6 +185,14 @@ def test_the_copies_that_matmul_makes_are_skipped(function, shapes, run):
     assert names(run(function, *(whole(*shape) for shape in shapes))) == ["matmul"]
 
 
+def test_heads_are_read_from_a_packed_projection(run):
+    def scores(x, weight):
+        q, k, _ = functional.linear(x, weight).view(2, -1, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        return q @ k.mT
+
+    assert names(run(scores, whole(2, 64, 8), whole(96, 8))) == ["matmul"] * 2
+
+
 def test_a_copy_is_made_where_k_is_scattered(run):
     def merge_heads(x, weight):
         return functional.linear(x.transpose(1, 2).flatten(2), weight)

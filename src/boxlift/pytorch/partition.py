@@ -103,7 +103,7 @@ class _Partitioner:
             source: self._pending[source]
             for source in pending
             if op_name(source) == "clone"
-            and root(source.all_input_nodes[0]) not in self._pending
+            and self._copies_memory(source)
             and set(final_users(source)) == {node}
             and None not in self._pending.values()
             and (rule.bias is None or source is not root(rule.bias))
@@ -112,6 +112,12 @@ class _Partitioner:
             self._pending = {other: each for other, each in self._pending.items() if other not in copies}
             self._flush()
             self._pending = copies
+
+    def _copies_memory(self, copy: fx.Node) -> bool:
+        """A product is stored anyway if only a part of it is copied, as q is from a packed qkv."""
+        origin = root(copy.all_input_nodes[0])
+        is_part = statically_known_true(fake(copy).numel() * 2 <= fake(origin).numel())
+        return origin not in self._pending or (is_part and isinstance(self._pending[origin], ProductRule))
 
     def _size_from_arguments(self, node: fx.Node) -> fx.Node | None:
         """Computes what a `sym_size` or the like asks, without the tensor that it asks."""
