@@ -20,6 +20,7 @@ SHORTCUT_FUNCTIONS = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
+    "softplus": functional.softplus,
     "gelu": functional.gelu,
     "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
 }
@@ -155,3 +156,8 @@ def test_softmax_over_an_odd_length_wastes_no_traffic():
     counters = only_launch(check(lambda x: x.softmax(1), x, exact=False)).counters
     assert counters.global_bytes < 1.05 * 2 * x.nbytes
     assert counters.shared_passes == counters.shared_ideal_passes
+
+
+def test_image_with_three_channels_is_transposed_without_bank_conflicts():
+    launch = only_launch(check(lambda x: x.permute(2, 0, 1).contiguous(), torch.randn(256, 256, 3)))
+    assert launch.counters.shared_passes == launch.counters.shared_ideal_passes

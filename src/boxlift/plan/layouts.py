@@ -70,11 +70,18 @@ class SharedLayout:
 
 
 def shared_layout(
-    tile: Tile, axes: Sequence[int], element_bytes: int, *, swizzle: bool, row_factor: int = 1
+    tile: Tile,
+    axes: Sequence[int],
+    element_bytes: int,
+    *,
+    swizzle: bool,
+    row_factor: int = 1,
+    staged: bool = False,
 ) -> SharedLayout:
     """The layout of an operand that moves along `axes`, which are in its memory order.
 
     `row_factor` divides the length of the tensor's rows. It lets TMA stack the boxes of a long row.
+    Threads write a `staged` tile themselves, and so can give rows of any width the widest swizzle.
     """
     unit = limits.TMA_UNIT_BYTES // element_bytes
     box = [min(tile.shape[axis], limits.MAX_BOX_DIM) for axis in axes] or [unit]
@@ -96,7 +103,8 @@ def shared_layout(
     for axis, size in zip(reversed(axes), reversed(box), strict=False):
         inside += tile.bits(axis)[: bits.log2(size)]
         between += tile.bits(axis)[bits.log2(size) :]
-    offsets = {bit: swizzled(element_bytes << place, span) for place, bit in enumerate(inside + between)}
+    pattern = max(SWIZZLE_SPANS) if swizzle and staged else span
+    offsets = {bit: swizzled(element_bytes << place, pattern) for place, bit in enumerate(inside + between)}
     columns = tuple(offsets.get(1 << bit, 0) for bit in range(bits.log2(math.prod(tile.shape))))
     boxes = tuple((place, start) for place, start in enumerate(bits.span(between)) if tile.reaches(start))
     return SharedLayout(tuple(box), span, math.prod(box) * element_bytes, columns, boxes, stacked)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
@@ -248,11 +249,10 @@ def _computing_layout(
     tile, traffic, row_lane_bits = tiling.tile, [], LANE_BITS
     pairs = list(zip(accesses, routes, strict=True))
     if any(access.crosswise for access in accesses):
-        for access in (access for access, route in pairs if route is not Route.DIRECT):
-            element_bytes = access.view.element.bytes
-            shared = shared_layout(tile, access.axes, element_bytes, swizzle=access.crosswise)
-            width_bytes = _held_width(access, tiling) * element_bytes
-            traffic.append(SharedAccess(shared.columns, width_bytes, shared.bytes))
+        for access, route in pairs:
+            if shared := _shared(access, route, tiling):
+                width_bytes = _held_width(access, tiling) * access.view.element.bytes
+                traffic.append(SharedAccess(shared.columns, width_bytes, shared.bytes))
     elif reduced and Route.PACKED in routes:
         streams = [(access, route) for access, route in pairs if access.streamed]
         if all(route is Route.PACKED for _, route in streams):
@@ -356,19 +356,26 @@ def _cut_to_rows(nest: Nest, tiling: Tiling, layout: ThreadLayout) -> Tile:
     return Tile(tile.shape, tuple(cut))
 
 
-def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling) -> Transfer:
-    element, row_factor = access.view.element, factor(access.shape[-1])
-    shared = pointer = None
-    if route in (Route.TMA, Route.STAGED):
-        stacking = row_factor if route is Route.TMA else 1
+def _shared(access: Access, route: Route, tiling: Tiling) -> SharedLayout | None:
+    lay_out = partial(shared_layout, tiling.tile, access.axes, access.view.element.bytes)
+    if route is Route.TMA:
+        return lay_out(swizzle=access.crosswise, row_factor=factor(access.shape[-1]))
+    if route is Route.STAGED:
         # Lanes that lie more than one access apart would meet on half of the banks.
-        swizzle = access.crosswise or (route is Route.STAGED and _is_held_in_pieces(access, tiling))
-        shared = shared_layout(tiling.tile, access.axes, element.bytes, swizzle=swizzle, row_factor=stacking)
+        is_narrow = tiling.tile.shape[access.axes[-1]] * access.view.element.bytes < BANK_ROW_BYTES
+        apart = _is_held_in_pieces(access, tiling) or (is_narrow and len(tiling.vectors) > 1)
+        return lay_out(swizzle=access.crosswise or apart, staged=True)
+    return None
+
+
+def _transfer(access: Access, route: Route, movers: ThreadLayout, tiling: Tiling) -> Transfer:
+    pointer = None
     if route is not Route.TMA:
         width = _moved_width(access, route, tiling)
-        pointer = Pointer(movers, width, access.strides[-1] == 1, row_factor % width != 0)
+        pointer = Pointer(movers, width, access.strides[-1] == 1, factor(access.shape[-1]) % width != 0)
     packing = packing_for(access, tiling.tile) if route is Route.PACKED else None
-    return Transfer(element, access.axes, route, _held_width(access, tiling), shared, pointer, packing)
+    held, shared = _held_width(access, tiling), _shared(access, route, tiling)
+    return Transfer(access.view.element, access.axes, route, held, shared, pointer, packing)
 
 
 def _edge(nest: Nest, axis: int, tiling: Tiling, layout: ThreadLayout, routes: Sequence[Route]) -> Edge:

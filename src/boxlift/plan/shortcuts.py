@@ -9,7 +9,7 @@ Arithmetic on exact values is never touched, so it still matches eager bit for b
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from boxlift.hopper.elements import Element
@@ -28,6 +28,9 @@ _ERFC_EXPONENT = (
 )
 """log2(erfc(t)) / t as a polynomial in t: a minimax fit on [0, 4.2] that keeps falling beyond.
 The error of erfc is under 2.2e-7."""
+_LOG1P_RATIO = (0.99999875, -0.49986938, 0.33109218, -0.23503055, 0.14921021, -0.06639068, 0.014137541)
+"""log1p(u) / u as a polynomial in u: a minimax fit on [0, 1]."""
+_EXP_OVERFLOWS_PAST = 128 * math.log(2)
 _SERIES_BOUND = 1 / 16
 """Below this, `erf`, `tanh` and `expm1` take the start of their series, since a difference would cancel."""
 
@@ -90,6 +93,8 @@ class _Rewriter:
             return None
         if step.op in _FUNCTIONS:
             return _FUNCTIONS[step.op](inputs[0])
+        if step.op is Op.LOG1P and (inner := self._steps[step.inputs[0]]).op is Op.EXP:
+            return _softplus(self._terms[inner.inputs[0]])
         if step.op is Op.DIVIDE and self._one_plus(step.inputs[1]) is Op.EXP:
             return inputs[0].apply(Op.QUICK_DIVIDE, inputs[1])
         if step.op is not Op.ADD:
@@ -126,12 +131,23 @@ def _exp(x: Term) -> Term:
     return (x * _LOG2_E).apply(Op.EXP2)
 
 
+def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
+    value = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value.apply(Op.FMA, x, coefficient)
+    return value
+
+
+def _softplus(x: Term) -> Term:
+    """log1p(exp(x)), with its overflow."""
+    small = (x.apply(Op.ABSF) * -_LOG2_E).apply(Op.EXP2)
+    value = _polynomial(small, _LOG1P_RATIO).apply(Op.FMA, small, x.apply(Op.MAXIMUM, 0))
+    return (x > _EXP_OVERFLOWS_PAST).select(math.inf, value)
+
+
 def _erfc_of_size(x: Term) -> Term:
-    size, (*lower, highest) = x.apply(Op.ABSF), _ERFC_EXPONENT
-    exponent = size.like(highest)
-    for coefficient in reversed(lower):
-        exponent = exponent.apply(Op.FMA, size, coefficient)
-    return (exponent * size).apply(Op.EXP2)
+    size = x.apply(Op.ABSF)
+    return (_polynomial(size, _ERFC_EXPONENT) * size).apply(Op.EXP2)
 
 
 def _one_plus_erf(x: Term) -> Term:
