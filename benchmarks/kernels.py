@@ -16,7 +16,7 @@ from typing import Any
 import exported
 import torch
 from torch.utils._pytree import tree_leaves
-from workloads import LARGE, MEDIUM, MEMORY_BOUND, SMALL, Workload
+from workloads import HARD, LARGE, MEDIUM, MEMORY_BOUND, SMALL, Workload
 
 import boxlift
 from boxlift.emulator import Counters
@@ -148,6 +148,10 @@ def main(pattern: str = "") -> int:
     print(f"{'For each byte needed':24}    instructions    global bytes    shared bytes conflicts")
     print(f"{'':24}" + "    ours  Triton" * 3)
     met = [counters_row(workload) for workload in workloads]
+    print("Known misses, which do not fail the run:")
+    for workload in HARD:
+        if re.search(pattern, workload.name):
+            counters_row(workload)
     print(f"\n{'':24} {'large tensors':<54} small tensors")
     print(f"{'':24} threads registers shared KiB blocks an SM KiB in flight KiB loaded  blocks")
     met += [occupancy_row(workload) for workload in workloads]

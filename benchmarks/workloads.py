@@ -214,3 +214,13 @@ def linear_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 MEMORY_BOUND = [each for each in WORKLOADS if each.kind != "matmul"]
+
+HARD = [
+    Workload("softmax_197_tokens", "reduction", softmax, lambda s: (f16(256 * s * s, 197),)),
+    Workload("softmax_50257_words", "reduction", softmax, lambda s: (f16(s * s, 50257),)),
+    Workload("transpose_odd_f16", "pointwise", transpose, lambda s: (f16(200 * s + 1, 240 * s + 1),)),
+    Workload("unaligned_bf16", "pointwise", lambda x: -x, lambda s: (bf16(192 * s, 256 * s + 8)[:, 1:-7],)),
+    Workload("mish", "pointwise", lambda x: functional.mish(x), lambda s: (bf16(192 * s, 256 * s),)),
+    Workload("log", "pointwise", lambda x: x.log(), lambda s: (bf16(192 * s, 256 * s).abs() + 1,)),
+]
+"""Programs that are known to miss a counted target."""
