@@ -32,7 +32,7 @@ from boxlift.plan import layouts
 from boxlift.pytorch import backend, compiler
 from boxlift.runtime import EmulatorDriver
 
-REPEATS = 3
+REPEATS = 5
 MOST_OF_TRITON = 0.75
 MOST_OF_INDUCTOR = 0.5
 HELD_TO_INDUCTOR = ("multiply_transposed", "rotary_embedding", "layer_norm")
