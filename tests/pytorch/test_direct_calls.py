@@ -7,6 +7,7 @@ import torch
 from support.against_eager import compile_with_boxlift
 from torch.testing._internal.two_tensor import TwoTensor
 
+import boxlift
 from boxlift.runtime import Launcher
 
 
@@ -52,3 +53,25 @@ def test_the_graph_is_still_shielded_from_autograd_and_autocast(wrapped):
 def test_subclasses_are_still_unpacked(wrapped):
     found = compile_with_boxlift(lambda x: -x)(TwoTensor(torch.ones(4), torch.zeros(4)))
     assert (found.a.sum(), found.b.sum(), set(wrapped)) == (-4, 0, {True})
+
+
+@torch.library.custom_op("boxlift_tests::is_tracked", mutates_args=())
+def is_tracked(x: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(x, torch.is_grad_enabled())
+
+
+is_tracked.register_fake(torch.empty_like)
+
+
+def test_a_custom_op_still_runs_without_gradients():
+    assert not compile_with_boxlift(is_tracked)(torch.ones(4)).any()
+
+
+def test_compiled_autograd_passes_its_tensors_in_a_list():
+    x, weight = torch.arange(8.0).requires_grad_(), torch.full((8,), 3.0, requires_grad=True)
+    loss = (x * x * weight).sum()
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True), boxlift.record() as log:
+        torch.compile(lambda: loss.backward(), backend="boxlift")()
+    assert log.launches
+    torch.testing.assert_close((x.grad, weight.grad), (6 * x, x * x))

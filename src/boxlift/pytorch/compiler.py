@@ -32,16 +32,18 @@ def compile_graphs(
 ) -> Callable[..., Any]:
     """Compiles the forward graph now, and the backward one when it is first needed."""
     names = [_user_name(str(node.target)) for node in graph.graph.find_nodes(op="placeholder")]
+    # Compiled autograd passes lists, which AOTAutograd flattens, so that its positions are not Dynamo's.
+    is_flat = not any(isinstance(each, list | tuple | dict) for each in example_inputs)
     direct: list[Callable[..., Any]] = []
 
     def compile_graph(aten_graph: fx.GraphModule, _: Sequence[Any], *, inference: bool = False) -> Any:
         user_names = {
             node: names[node.meta["desc"].idx]
             for node in aten_graph.graph.find_nodes(op="placeholder")
-            if type(node.meta.get("desc")).__name__ == "PlainAOTInput"
+            if is_flat and type(node.meta.get("desc")).__name__ == "PlainAOTInput"
         }
         forward = partition(aten_graph, execution, user_names, inference=inference).forward
-        if inference and wrapper_has_nothing_to_do(aten_graph.graph, example_inputs):
+        if inference and is_flat and wrapper_has_nothing_to_do(aten_graph.graph, example_inputs):
             direct.append(lambda *arguments: forward([*arguments]))
         boxed = partial(forward)
         boxed._boxed_call = True  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from torch import fx
 from torch._guards import TracingContext
 
 _FRESH_OUTPUTS = ("non_alias", "unsafe_view_alias")
+_PYTORCHS_OWN = ("aten", "prims")
 
 
 def needs_shielding(example_inputs: Sequence[Any]) -> bool:
@@ -32,7 +33,13 @@ def wrapper_has_nothing_to_do(graph: fx.Graph, example_inputs: Sequence[Any]) ->
         )
         and found.grad_enabled_mutation is None
         and not graph.find_nodes(op="get_attr")
+        and not any(map(_runs_the_users_code, graph.nodes))
     )
+
+
+def _runs_the_users_code(node: fx.Node) -> bool:
+    """A custom op may hold parameters of its own, and counts on the wrapper to turn gradients off."""
+    return getattr(node.target, "namespace", "aten") not in _PYTORCHS_OWN
 
 
 def _are_plain(descriptions: Sequence[Any], kind: str, count: int) -> bool:
