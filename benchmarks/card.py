@@ -4,13 +4,14 @@ Usage: card.py RESULTS.json [regular expression for workload names]. Every resul
 timed. Exits with 1 if a target is missed, a result is wrong, or the time limit cuts the list short.
 """
 
+import faulthandler
 import json
 import os
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,9 @@ from boxlift.pytorch.stopwatch import CudaStopwatch, Stopwatch
 
 LIMIT_SECONDS = 7 * 60
 """No workload starts after this."""
+HANG_SECONDS = 7 * 60 + 45
+"""The process ends then with a traceback, even from inside a kernel that never returns."""
+TUNED = "boxlift tuned"
 SHARE_OF_COPY = {"pointwise": 0.95, "reduction": 0.9}
 
 Compiler = Callable[[Workload], Callable[..., Any]]
@@ -45,12 +49,18 @@ def with_inductor(workload: Workload, options: Mapping[str, Any] | None = None) 
 
 CONTENDERS: dict[str, Compiler] = {
     "boxlift": with_boxlift,
-    "boxlift tuned": partial(with_boxlift, autotune=True),
+    TUNED: partial(with_boxlift, autotune=True),
     "eager": lambda workload: workload.fn,
     "Inductor": with_inductor,
-    # Without the second option it describes no input of the graph.
+    # Without aligned inputs it describes none of them, and without the tilings few that are strided.
     "Inductor TMA": partial(
-        with_inductor, options={"triton.use_tensor_descriptor": True, "assume_aligned_inputs": True}
+        with_inductor,
+        options={
+            "triton.use_tensor_descriptor": True,
+            "assume_aligned_inputs": True,
+            "triton.prefer_nd_tiling": True,
+            "triton.max_tiles": 3,
+        },
     ),
 }
 
@@ -143,7 +153,10 @@ def missed_targets(row: Row, case: Case) -> list[str]:
     rival, least = ("eager", case.times_cublas) if row.kind == "matmul" else ("copy", SHARE_OF_COPY[row.kind])
     if rival not in row.seconds or row.seconds[rival] / ours < least:
         missed.append(f"under {least} of {'cuBLAS' if row.kind == 'matmul' else 'a copy'}")
-    if any(seconds < ours for name, seconds in row.seconds.items() if name.startswith("Inductor")):
+    inductors = [seconds for name, seconds in row.seconds.items() if name.startswith("Inductor")]
+    if not inductors:
+        missed.append("no Inductor to compare with")
+    elif min(inductors) < ours:
         missed.append("slower than Inductor")
     return missed
 
@@ -159,7 +172,7 @@ def line(row: Row, columns: Sequence[str]) -> str:
 
 
 def run(
-    cases: Iterable[Case],
+    cases: Sequence[Case],
     device: torch.device,
     stopwatch: Stopwatch,
     results: Path,
@@ -167,7 +180,7 @@ def run(
     now: Callable[[], float] = time.monotonic,
 ) -> bool:
     """Prints each row and saves all so far, so that an interrupted run loses nothing. True if all is well."""
-    columns, deadline = [*contenders, "copy"], now() + LIMIT_SECONDS
+    columns, start = [*contenders, "copy"], now()
     report: dict[str, Any] = {
         "device": stopwatch.model,
         "torch": torch.__version__,
@@ -175,12 +188,15 @@ def run(
         "skipped": [],
     }
     print(f"{'µs on ' + stopwatch.model:26.26}{''.join(f'{name:>15}' for name in columns)}  x copy, cuBLAS")
-    for case in cases:
-        if now() > deadline:
+    untuned = {name: compiler for name, compiler in contenders.items() if name != TUNED}
+    for done, case in enumerate(cases):
+        if (spent := now() - start) > LIMIT_SECONDS:
             report["skipped"].append(case.workload.name)
             print(f"{case.workload.name:26}  skipped: out of time")
         else:
-            row = measure(case, device, stopwatch, contenders)
+            # No target needs the tuned column, so it gives way first. Products, which gain most, keep it.
+            is_late = spent * len(cases) > LIMIT_SECONDS * done and case.workload.kind != "matmul"
+            row = measure(case, device, stopwatch, untuned if done and is_late else contenders)
             report["rows"].append(asdict(row))
             print(line(row, columns), flush=True)
         results.write_text(json.dumps(report, indent=1), encoding="utf-8")
@@ -199,6 +215,7 @@ def main(results: str = "", pattern: str = "") -> int | str:
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     # Timings that are stored from an earlier run would tune the column that is meant to be untuned.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["BOXLIFT_CACHE_DIR"] = cache

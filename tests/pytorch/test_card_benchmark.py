@@ -55,6 +55,15 @@ def test_the_time_limit_skips_what_is_left(tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["skipped"] == ["row_norms", "linear_relu"]
 
 
+def test_the_tuned_column_gives_way_when_time_is_short(tmp_path):
+    minutes = itertools.count(0, 2 * 60)
+    eager = dict.fromkeys(["boxlift", card.TUNED], card.CONTENDERS["eager"])
+    card.run(CASES, CPU, ScriptedStopwatch(lambda log: 1), tmp_path / "out.json", eager, minutes.__next__)
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [card.TUNED in row["seconds"] for row in rows] == [True, False, True]
+    assert all("no Inductor to compare with" in row["missed"] for row in rows)
+
+
 def test_inductor_knows_the_options_and_the_headline_products_run():
     card.CONTENDERS["Inductor TMA"](CASES[0].workload)
     for case in card.headline_products():
