@@ -1,5 +1,8 @@
 """The autotuner's logic on the emulator, with a scripted clock. The tests marked `gpu` use the real one."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support.against_eager import check, compile_with_boxlift, only_launch, run_against_eager
@@ -115,6 +118,59 @@ def test_the_matmul_kernel_is_used_where_it_was_no_slower_than_pytorchs(pytorch_
             assert "1.0 µs with PyTorch's matmul, and 2.0 µs" in log.fallbacks[0].reason
         else:
             assert only_launch(log).block == (384, 1, 1)
+
+
+@pytest.mark.parametrize("winner_first", [True, False])
+def test_each_product_has_to_win_on_its_own(winner_first, clock, monkeypatch):
+    def projections(x, first, second):
+        return x @ first, x @ second
+
+    def cost(log):
+        """A product takes PyTorch 10, and boxlift 1 if its weight has K innermost, or else 12."""
+        products = (launch for launch in log.launches if launch.name == "matmul")
+        return 10 * len(log.fallbacks) + sum(1 if p.accesses[1].reason[0] == "K" else 12 for p in products)
+
+    monkeypatch.setattr("boxlift.plan.alternatives.MAX_BLOCK_SHAPES", 1)
+    clock(cost)
+    weights = [whole(64, 32).T, whole(32, 64)][:: 1 if winner_first else -1]
+    for options in {"autotune": True}, {}:
+        log = check(projections, whole(64, 32), *weights, fallbacks=["aten.mm.default"], **options)
+        assert cost(log) == 11
+
+
+def test_a_product_that_could_not_be_timed_says_why(clock):
+    clock(None, is_free=False)
+    log = check(torch.mm, whole(64, 32), whole(32, 64), fallbacks=["aten.mm.default"], autotune=True)
+    assert "captured" in log.fallbacks[0].reason
+
+
+def test_a_cache_that_keeps_nothing_costs_one_timing_in_a_process(clock, monkeypatch):
+    monkeypatch.setenv("BOXLIFT_CACHE_MAX_BYTES", "0")
+    stopwatch, compiled = clock(lambda log: 1.0), compile_with_boxlift(torch.neg, dynamic=True, autotune=True)
+    compiled(rand(200))
+    assert stopwatch.logs
+    stopwatch.logs.clear()
+    compiled(rand(232))
+    assert not stopwatch.logs
+
+
+def test_threads_take_turns_at_the_stopwatch(clock):
+    def seconds(work):
+        running.append(work)
+        time.sleep(0.05)
+        crowds.append(len(running))
+        running.pop()
+        return 1.0
+
+    running, crowds = [], []
+    clock(None).seconds = seconds
+    compiled = compile_with_boxlift(torch.neg, dynamic=True, autotune=True)
+    compiled(rand(200))
+    crowds.clear()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(compiled, [rand(400), rand(800), rand(1600)]))
+    assert len(crowds) >= 3
+    assert set(crowds) == {1}
 
 
 def test_explain_and_the_emulator_time_nothing(clock):

@@ -1,5 +1,6 @@
 """Times the ways to run a region, on tensors of its own, and keeps the winner for that kind of GPU."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,21 +20,30 @@ LEAST_GAIN = 0.01
 
 Run = Callable[[Sequence[Any]], object]
 
+_timing = threading.RLock()
+"""Trials in two threads would slow each other. Timing a rival tunes the regions that it is made of."""
+
 
 @dataclass(frozen=True)
 class Verdict:
     ways: list[int]
     """One for each part."""
     seconds: float
-    pytorch_seconds: float | None
-    """With the region's first product left to PyTorch, if that was timed."""
+    rival_seconds: float | None
+    """With the region's product left to PyTorch, or its several products chosen apart, if that was timed."""
 
 
 class Tuner:
     def __init__(
-        self, parts: Sequence[Part], untuned: Sequence[list[Launch]], options: Options, stopwatch: Stopwatch
+        self,
+        parts: Sequence[Part],
+        untuned: Sequence[list[Launch]],
+        options: Options,
+        stopwatch: Stopwatch,
+        taken: dict[str, Verdict],
     ) -> None:
-        self._parts, self._untuned, self._stopwatch = parts, untuned, stopwatch
+        """`taken` also gets each new verdict, since the disk cache may keep nothing."""
+        self._parts, self._untuned, self._stopwatch, self._taken = parts, untuned, stopwatch, taken
         settings = options.use_tensor_descriptor, options.transpose_discontiguous_tensor_descriptor
         work = [fingerprint(launches) for launches in untuned]
         self._key = (
@@ -42,32 +52,34 @@ class Tuner:
 
     def stored(self) -> Verdict | None:
         entry = DiskCache.from_environment().read(self._key)
-        return None if entry is None else Verdict(**entry)
+        return self._taken.get(self._key) if entry is None else Verdict(**entry)
 
     def measure(
         self,
         arguments: Sequence[Any],
         device: torch.device,
         schedule: Callable[[Sequence[Launch]], Run],
-        around_product: Run | None,
+        rival: Run | None,
     ) -> Verdict | None:
         """None if the card is capturing a graph, or has no room for a second set of the region's tensors."""
         if not self._stopwatch.is_free:
             return None
-        try:
-            with unrecorded(), torch.no_grad():
+        with _timing, unrecorded(), torch.no_grad():
+            if verdict := self.stored():
+                return verdict
+            try:
                 generator = torch.Generator(device).manual_seed(0)
-                doubles = [_double(each, generator) for each in arguments]
+                doubles = [_double(each, device, generator) for each in arguments]
 
                 def seconds(run: Run) -> float:
                     return self._stopwatch.seconds(lambda: run(doubles))
 
                 ways, best = self._search(lambda launches: seconds(schedule(launches)))
-                verdict = Verdict(ways, best, seconds(around_product) if around_product else None)
-        except torch.OutOfMemoryError:
-            return None
-        DiskCache.from_environment().write(self._key, asdict(verdict))
-        return verdict
+                verdict = self._taken[self._key] = Verdict(ways, best, seconds(rival) if rival else None)
+            except torch.OutOfMemoryError:
+                return None
+            DiskCache.from_environment().write(self._key, asdict(verdict))
+            return verdict
 
     def _search(self, seconds: Callable[[Sequence[Launch]], float]) -> tuple[list[int], float]:
         """Tries each part's ways in turn, with the others at their best so far."""
@@ -85,9 +97,9 @@ class Tuner:
         return ways, best
 
 
-def _double(argument: Any, generator: torch.Generator) -> Any:
+def _double(argument: Any, device: torch.device, generator: torch.Generator) -> Any:
     """Random data with the argument's layout and alignment, so that no trial can touch the user's."""
-    if not isinstance(argument, torch.Tensor) or argument.device != generator.device:
+    if not isinstance(argument, torch.Tensor) or argument.device != device:
         return argument
     offset = argument.data_ptr() % MAX_ACCESS_BYTES // argument.element_size()
     reach = 1 + sum(

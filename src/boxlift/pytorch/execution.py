@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 
 from boxlift import runtime
 from boxlift.pytorch import devices
+from boxlift.pytorch.autotune import Verdict
 from boxlift.pytorch.options import Options
 
 Launch = Callable[[list[Any]], None]
@@ -23,6 +24,7 @@ class Execution:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.verdicts: dict[str, Verdict] = {}
 
     def bind(self, launcher: runtime.Launcher, device: torch.device) -> Launch:
         driver = devices.driver_for(device, self.options)

@@ -34,7 +34,7 @@ class Region:
         self._signature = _signature_function(graph, execution.address)
         self._runs: dict[Hashable, Run] = {}
         self._warns = warns
-        self._parts_around: dict[str, list[Region]] = {}
+        self._cuts: dict[tuple[int, ...], list[Region]] = {}
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         signature = self._signature(*arguments)
@@ -73,18 +73,31 @@ class Region:
             return Schedule(launches, traced, self._graph, self._execution).run
 
         if parts and (stopwatch := devices.stopwatch_for(device)):
-            products = [part.nest.name for part in parts if isinstance(part, ProductPart)]
-            contested = products[0] if products and not options.use_tensor_descriptor else None
-            tuner = Tuner(parts, chosen, options, stopwatch)
+            products = {part.nest.name for part in parts if isinstance(part, ProductPart)}
+            contested = [] if options.use_tensor_descriptor else sorted(products, key=self._graph.position_of)
+            tuner = Tuner(parts, chosen, options, stopwatch, self._execution.verdicts)
             verdict = tuner.stored()
             if verdict is None and options.autotune:
-                rival = self._around_product(contested, "it is being timed") if contested else None
+                rival = self._rival(contested, "it is being timed") if contested else None
                 verdict = tuner.measure(arguments, device, schedule, rival)
-            if contested and (reason := _why_pytorchs_matmul(verdict)):
-                raise Refused(contested, reason)
+            if contested and (reason := _why_pytorchs_matmul(verdict, autotune=options.autotune)):
+                return self._rival(contested, reason)
             if verdict is not None:
                 chosen = [part.launches(way) for part, way in zip(parts, verdict.ways, strict=True)]
         return schedule(list(chain.from_iterable(chosen)))
+
+    def _rival(self, products: Sequence[str], reason: str) -> Run:
+        """The alternative to one schedule. Several products are split, so that each has to win alone."""
+        if len(products) == 1:
+            return self._around_product(products[0], reason)
+        parts = self._cut_before(self._graph.position_of(products[len(products) // 2]))
+        return self._chained([(part._graph, part._run_listed) for part in parts])
+
+    def _cut_before(self, *positions: int) -> list["Region"]:
+        if positions not in self._cuts:
+            parts = self._graph.cut_before(*positions)
+            self._cuts[positions] = [Region(part, self._execution) for part in parts]
+        return self._cuts[positions]
 
     def _around_failure(self, reason: str) -> Run:
         """Halves the region until PyTorch is left with just the ops that get no kernel on their own."""
@@ -96,14 +109,11 @@ class Region:
         """PyTorch does the product, and kernels what comes before and after it."""
         if len(self._graph.ops) == 1:
             return self._in_pytorch(reason)
-        if name not in self._parts_around:
-            position = self._graph.position_of(name)
-            parts = self._graph.cut_before(position, position + 1)
-            self._parts_around[name] = [Region(part, self._execution) for part in parts]
+        position = self._graph.position_of(name)
         return self._chained(
             [
                 (part._graph, part._in_pytorch(reason) if part._graph.holds(name) else part._run_listed)
-                for part in self._parts_around[name]
+                for part in self._cut_before(position, position + 1)
             ]
         )
 
@@ -148,11 +158,13 @@ class Region:
         return self._graph.in_pytorch()
 
 
-def _why_pytorchs_matmul(verdict: Verdict | None) -> str | None:
-    if verdict is None or verdict.pytorch_seconds is None:
+def _why_pytorchs_matmul(verdict: Verdict | None, *, autotune: bool) -> str | None:
+    if verdict is None and autotune:
+        return "no timing could be taken: a CUDA graph was being captured, or memory was short"
+    if verdict is None or verdict.rival_seconds is None:
         return 'no timing on this kind of GPU is stored: options={"autotune": True} takes one'
-    if verdict.pytorch_seconds < verdict.seconds:
-        theirs, ours = (f"{seconds * 1e6:.1f} µs" for seconds in (verdict.pytorch_seconds, verdict.seconds))
+    if verdict.rival_seconds < verdict.seconds:
+        theirs, ours = (f"{seconds * 1e6:.1f} µs" for seconds in (verdict.rival_seconds, verdict.seconds))
         return f"it took {theirs} with PyTorch's matmul, and {ours} with boxlift's"
     return None
 

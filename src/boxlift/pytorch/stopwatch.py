@@ -8,7 +8,9 @@ import torch
 
 REPEATS = 11
 _FLUSH_BYTES = 256 * 2**20
-"""Clearing this empties L2, and takes the card long enough that the host can queue the work behind it."""
+"""Clearing this empties L2."""
+_HEAD_START_CYCLES = 10_000_000
+"""About 5 ms for the host to queue the runs in. A card that caught up with it would time Python."""
 
 
 class Stopwatch(Protocol):
@@ -42,6 +44,7 @@ class CudaStopwatch:
             flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self._device)
             events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
             work()
+            torch.cuda._sleep(_HEAD_START_CYCLES)
             for start, end in events:
                 flush.zero_()
                 start.record()
