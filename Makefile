@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	@missed=0; for name in kernels compile_time launch emulator; do \
+	@missed=0; for name in kernels matmul compile_time launch emulator; do \
 		echo "benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || missed=1; echo; \
 	done; exit $$missed
 

@@ -70,7 +70,7 @@ def resident_blocks(launch: Any) -> tuple[int, int, int]:
     (kernel,) = assemble(launch.ptx).kernels.values()
     threads = math.prod(launch.block)
     registers = kernel.registers + -kernel.registers % occupancy.REGISTER_STEP
-    by_registers = occupancy.MULTIPROCESSORS * (occupancy.MULTIPROCESSOR_REGISTERS // (registers * threads))
+    by_registers = limits.H100_SMS * (occupancy.MULTIPROCESSOR_REGISTERS // (registers * threads))
     by_the_rest = occupancy.resident_ctas(threads, launch.shared + kernel.shared_bytes)
     return min(by_registers, by_the_rest, math.prod(launch.grid)), kernel.registers, kernel.spill_store_bytes
 
@@ -125,10 +125,10 @@ def occupancy_row(workload: Workload) -> bool:
     """The first launch is the one that reads the inputs. A second only folds a few partial results."""
     (large, *later), small = planned(workload, LARGE), planned(workload, SMALL)[0]
     blocks, registers, spilled = resident_blocks(large)
-    in_flight = blocks * min(map(loading_bytes, large._plan.plan.nests)) / occupancy.MULTIPROCESSORS
+    in_flight = blocks * min(map(loading_bytes, large._plan.plan.nests)) / limits.H100_SMS
     (nest,) = small._plan.plan.nests
     loaded = sum(access.view.bytes for access in nest.accesses if access.streamed and not access.is_store)
-    enough = min(occupancy.MULTIPROCESSORS, most_blocks(nest, loaded))
+    enough = min(limits.H100_SMS, most_blocks(nest, loaded))
     failed = {
         "spills": spilled or any(resident_blocks(launch)[2] for launch in later),
         "bytes in flight": in_flight < BYTES_IN_FLIGHT,
@@ -136,7 +136,7 @@ def occupancy_row(workload: Workload) -> bool:
     }
     return report(
         f"{workload.name:24} {large.block[0]:7} {registers:9} {large.shared / 1024:10.1f} "
-        f"{blocks / occupancy.MULTIPROCESSORS:11.1f} {in_flight / 1024:13.0f} "
+        f"{blocks / limits.H100_SMS:11.1f} {in_flight / 1024:13.0f} "
         f"{loaded / 1024:10.0f} {small.grid[0]:7}",
         [what for what, missed in failed.items() if missed],
     )

@@ -16,14 +16,11 @@ from boxlift.dialects import gpu, memref
 from boxlift.dialects.nvvm.mbarrier import SHARED_POINTER
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
-from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES, SWIZZLE_SPANS, swizzled
+from boxlift.hopper.swizzle import SWIZZLE_SPANS, TILE_SPACE_BYTES, swizzled
 from boxlift.language.builder import current, mistake, pure, whole
 from boxlift.language.memory import Array, Index, Memory, indices
 from boxlift.language.types import checked, scalar_type, stored_as
 from boxlift.language.values import Value, index, integer
-
-MAX_TILE_BYTES = limits.MAX_SHARED_BYTES - SWIZZLE_PERIOD_BYTES
-"""Of all tiles together. The mbarriers come first, and the tiles start on the next period of the swizzle."""
 
 
 @dataclass(frozen=True)
@@ -159,10 +156,10 @@ def allocate(shape: int | Sequence[int], element: Element, swizzle: int, count: 
 
     builder = current()
     start = builder.shared_in_use + -builder.shared_in_use % alignment
-    if start + total > MAX_TILE_BYTES:
+    if start + total > TILE_SPACE_BYTES:
         raise mistake(
             f"this tile's {total} bytes bring the block's tiles to {start + total}, "
-            f"but they can have at most {MAX_TILE_BYTES}"
+            f"but they can have at most {TILE_SPACE_BYTES}"
         )
     builder.shared_in_use = start + total
     builder.shared_bytes = max(builder.shared_bytes, builder.shared_in_use)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS
-from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES, SWIZZLE_SPANS
+from boxlift.hopper.swizzle import SWIZZLE_SPANS, TILE_SPACE_BYTES
 from boxlift.plan.buffers import POSITIONS, Scalar, View, memory_order
 from boxlift.plan.formula import Formula
 from boxlift.plan.matmul_operands import ProductNest, factor_accesses, in_kernel_order, tma_findings
@@ -24,8 +24,6 @@ DEPTH_BYTES = max(SWIZZLE_SPANS)
 CHUNK = 64
 """The epilogue works on this many columns at a time, so that one chunk is stored while the next is made."""
 MAX_STAGES = 8
-SHARED_BYTES = limits.MAX_SHARED_BYTES - SWIZZLE_PERIOD_BYTES
-"""What the barriers leave."""
 
 # Estimates in cycles of one SM, none of them measured. They only rank the shapes.
 _PRODUCTS_PER_CYCLE = 2048
@@ -215,7 +213,9 @@ def _fitting_shapes(nest: ProductNest) -> Iterator[BlockShape]:
                 for access in boxed
                 if not access.is_store
             )
-            room = SHARED_BYTES - consumers * sum(s + -s % limits.TMA_SHARED_ALIGNMENT_BYTES for s in loads)
+            room = TILE_SPACE_BYTES - consumers * sum(
+                s + -s % limits.TMA_SHARED_ALIGNMENT_BYTES for s in loads
+            )
             stage_bytes = (rows + columns) * DEPTH_BYTES
             stages = {
                 staging: min((room - consumers * staging * chunk_bytes) // stage_bytes, MAX_STAGES)

@@ -85,7 +85,7 @@ class _Driver:
         return {
             "max_shared_mem": limits.MAX_SHARED_BYTES,
             "max_num_regs": occupancy.MULTIPROCESSOR_REGISTERS,
-            "multiprocessor_count": occupancy.MULTIPROCESSORS,
+            "multiprocessor_count": limits.H100_SMS,
             "warpSize": limits.WARP_THREADS,
         }
 

@@ -12,8 +12,8 @@ from boxlift.emulator.layout import SHARED_START
 from boxlift.emulator.machine.geometry import coordinate
 from boxlift.emulator.program import Reader
 from boxlift.emulator.ptx.types import Array
-from boxlift.hopper.limits import WARP_THREADS
-from boxlift.hopper.occupancy import MAX_RESIDENT_THREADS, MULTIPROCESSORS
+from boxlift.hopper.limits import H100_SMS, WARP_THREADS
+from boxlift.hopper.occupancy import MAX_RESIDENT_THREADS
 
 if TYPE_CHECKING:
     from boxlift.emulator.machine.cohort import Cohort
@@ -59,8 +59,8 @@ _FORMULAS: dict[str, Formula] = {
     "laneid": _lane,
     "warpid": lambda c: c.geometry.thread[None] // WARP_THREADS,
     "nwarpid": lambda c: MAX_RESIDENT_THREADS // WARP_THREADS,
-    "smid": lambda c: (c.clusters[:, None] * c.geometry.ctas + _rank(c)) % MULTIPROCESSORS,
-    "nsmid": lambda c: MULTIPROCESSORS,
+    "smid": lambda c: (c.clusters[:, None] * c.geometry.ctas + _rank(c)) % H100_SMS,
+    "nsmid": lambda c: H100_SMS,
     "gridid": lambda c: 1,
     "cluster_ctarank": _rank,
     "cluster_nctarank": lambda c: math.prod(c.geometry.cluster),
