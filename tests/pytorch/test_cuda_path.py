@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.against_eager import check, only_launch
+from support.against_eager import check, compile_with_boxlift, only_launch
 from support.against_eager import random_tensor as rand
 from support.stand_in import on_stand_in
 
+import boxlift
 from boxlift.kernels import launchers
 from boxlift.runtime import CudaDriver
 
@@ -38,3 +39,18 @@ def test_a_kernel_that_the_driver_refuses_falls_back(cuda, monkeypatch):
     monkeypatch.setattr(launchers, "program_for", damaged)
     with pytest.warns(RuntimeWarning, match="cuModuleLoadDataEx"):
         check(torch.neg, rand(8), fallbacks=["aten.neg.default"])
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_number_on_its_way_to_another_device_is_not_copied_first(returned):
+    def function(x):
+        number = torch.tensor(2.0)
+        return torch.where(x > 0, number, x), number if returned else None
+
+    compiled, x = compile_with_boxlift(function), torch.empty(8, device="meta")
+    with boxlift.record() as log:
+        _, number = compiled(x)
+    assert any("lift_fresh_copy" in fallback.op for fallback in log.fallbacks) == returned
+    if returned:
+        number.zero_()
+        assert compiled(x)[1] == 2

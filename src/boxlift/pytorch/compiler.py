@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from boxlift.pytorch import host_constants
 from boxlift.pytorch.decompositions import decompositions
 from boxlift.pytorch.direct_calls import needs_shielding, wrapper_has_nothing_to_do
 from boxlift.pytorch.execution import Execution
@@ -42,6 +43,7 @@ def compile_graphs(
             for node in aten_graph.graph.find_nodes(op="placeholder")
             if is_flat and type(node.meta.get("desc")).__name__ == "PlainAOTInput"
         }
+        host_constants.read_in_place(aten_graph.graph)
         forward = partition(aten_graph, execution, user_names, inference=inference).forward
         if inference and is_flat and wrapper_has_nothing_to_do(aten_graph.graph, example_inputs):
             direct.append(lambda *arguments: forward([*arguments]))
