@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
-SETS_UP_THE_MACHINE = re.compile(r"\b(make|pip|nvcc|git) ")
+SETS_UP_THE_MACHINE = re.compile(r"\b(make|pip) ")
 
 
 def examples(page, language):
