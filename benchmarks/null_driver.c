@@ -2,6 +2,7 @@
 #include <string.h>
 
 static int nothing(void) { return 0; }
+static int not_supported(void) { return 801; }
 static int one(int *result) { return *result = 1, 0; }
 static int zero(int *result) { return *result = 0, 0; }
 static int handle(void **result) { return *result = (void *)8, 0; }
@@ -22,6 +23,8 @@ static void *resolve(const char *name) {
       {"cuGetProcAddress", lookup},       {"cuDeviceGetCount", one},   {"cuDeviceGet", zero},
       {"cuDeviceGetAttribute", attribute}, {"cuFuncGetAttribute", zero}, {"cuDevicePrimaryCtxRetain", handle},
       {"cuCtxGetCurrent", handle},        {"cuModuleLoadDataEx", handle}, {"cuModuleGetFunction", handle},
+      /* A CUDA build of torch finds this library too. These two make its runtime conclude that there is no driver. */
+      {"cuDriverGetVersion", zero},       {"cuGetExportTable", not_supported},
   };
   for (unsigned i = 0; i < sizeof special / sizeof *special; i++)
     if (!strcmp(name, special[i].name))

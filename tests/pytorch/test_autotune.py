@@ -167,7 +167,8 @@ def test_threads_take_turns_at_the_stopwatch(clock):
     compiled = compile_with_boxlift(torch.neg, dynamic=True, autotune=True)
     compiled(rand(200))
     crowds.clear()
-    with ThreadPoolExecutor(3) as pool:
+    # In torch 2.11, threads can leave `dynamic=True` behind in Dynamo's settings.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(3) as pool:
         list(pool.map(compiled, [rand(400), rand(800), rand(1600)]))
     assert len(crowds) >= 3
     assert set(crowds) == {1}
