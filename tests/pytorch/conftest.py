@@ -27,5 +27,6 @@ def seeded(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "disabled", True)
     torch.manual_seed(0)
     # On a GPU each call is repeated on the emulator, which doubles Dynamo's graphs.
-    with torch._dynamo.config.patch(recompile_limit=32):
+    # On torch 2.11, threads that compile at once leave dynamic shapes on for every later test.
+    with torch._dynamo.config.patch(recompile_limit=32, assume_static_by_default=True):
         yield

@@ -11,6 +11,7 @@ from support.against_eager import check, compile_with_boxlift
 from support.against_eager import random_tensor as rand
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import boxlift
 from boxlift.kernels import programs
@@ -99,7 +100,8 @@ def test_hopper_is_accepted_silently(card):
 @pytest.mark.gpu
 def test_launches_on_the_current_stream_without_synchronizing():
     compiled = compile_with_boxlift(lambda x: x.t().contiguous())
-    x = torch.zeros(256, 256, device="cuda")
+    # This also loads the kernel of `fill_`, which could otherwise wait for the GPU below.
+    x = torch.ones(256, 256, device="cuda")
     compiled(x)
     torch.cuda.synchronize()
     stream = torch.cuda.Stream()
@@ -119,6 +121,14 @@ def test_example_runs_and_needs_no_import_for_the_backend():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Kernel pointwise") == 1
     assert done.stdout.count(" TMA ") == 3
+
+
+def test_forward_mode_tangents_are_kept():
+    compiled, x = compile_with_boxlift(lambda x: (x * x).sum()), torch.arange(4.0)
+    compiled(x)
+    with forward_ad.dual_level(), boxlift.record() as log:
+        assert forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, torch.ones(4)))).tangent == 12
+    assert "tangents" in log.fallbacks[0].reason
 
 
 def test_importing_boxlift_is_light():

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from boxlift.errors import InputError
 from boxlift.hopper.limits import MAX_ACCESS_BYTES
@@ -48,6 +49,8 @@ class Region:
     def _decide(self, arguments: Sequence[Any]) -> Run:
         """A bug in boxlift costs a kernel, and does not cost the user the run."""
         tensors = [arguments[position] for position in self._graph.tensors]
+        if forward_ad._current_level >= 0:
+            return self._around_failure("kernels carry no forward-mode tangents")
         if self._execution.lacks_memory(tensors):
             return self._around_failure("fake tensors hold no data")
         if any(self._execution.address(tensor) % tensor.element_size() for tensor in tensors):
@@ -188,12 +191,14 @@ def _signature_function(
     It runs at every call, so it is written out with no loop.
     """
     terms = [f"x{i}.shape, x{i}.stride(), address(x{i}) % {MAX_ACCESS_BYTES}" for i in graph.tensors]
-    terms += [f"x{i}" for i in graph.sizes]
+    terms += [*(f"x{i}" for i in graph.sizes), "forward_ad._current_level"]
     if graph.mutates:
         terms.append(f"overlaps([{', '.join(f'x{i}' for i in graph.tensors)}], address)")
     parameters = ", ".join(f"x{i}" for i in range(len(graph.inputs)))
     source = f"lambda {parameters}: ({''.join(f'{term}, ' for term in terms)})"
-    function: Callable[..., Hashable] = eval(source, {"address": address, "overlaps": _overlaps})
+    function: Callable[..., Hashable] = eval(
+        source, {"address": address, "overlaps": _overlaps, "forward_ad": forward_ad}
+    )
     return function
 
 
