@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 from xdsl.dialects import func
@@ -76,9 +77,8 @@ class Module:
         rounds_to_tf32: bool = False,
     ) -> Descriptor:
         """Takes a view whose innermost axis is contiguous, and encodes a tensor map over it."""
-        scalar, rank = FloatTF32Type() if rounds_to_tf32 else scalar_type(stored_as(element)), len(box)
-        view_type = MemRefType(scalar, [DYNAMIC_INDEX] * rank, StridedLayoutAttr([*[None] * (rank - 1), 1]))
-        view = _append_argument(self._host.block, view_type)
+        scalar = FloatTF32Type() if rounds_to_tf32 else scalar_type(stored_as(element))
+        view = _append_argument(self._host.block, _view_type(scalar, len(box)))
         unranked = emit(memref.CastOp(view, UnrankedMemRefType.from_type(scalar)))
         map_type = nvgpu.TensorMapDescriptorType(
             shared_type(scalar, box), swizzle=swizzle, l2_promotion=l2_promotion, fill=fill
@@ -131,6 +131,11 @@ class Module:
         compiled = compile_module(self._op, verify=self._builder.checking)
         (recipe,) = compiled.recipes
         return compiled.ptx, recipe
+
+
+@cache
+def _view_type(scalar: Attribute, rank: int) -> Attribute:
+    return MemRefType(scalar, [DYNAMIC_INDEX] * rank, StridedLayoutAttr([*[None] * (rank - 1), 1]))
 
 
 def _append_argument(block: Block, argument_type: Attribute) -> SSAValue:

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn, overload
 
 import numpy as np
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr
+from xdsl.dialects.builtin import FloatAttr, IndexType
 from xdsl.ir import Attribute, SSAValue
 
 from boxlift.dialects import arith, op_class, vector
 from boxlift.hopper.elements import Element
 from boxlift.language.builder import mistake, pure, shown, unexpected, whole
 from boxlift.language.types import checked, promoted, scalar_type, shaped
+
+_INDEX = IndexType()
 
 Number = bool | int | float
 
@@ -277,7 +279,7 @@ def constant(value: Number, element: Element) -> Value:
 def index(value: Value | int) -> Value:
     """As the type that addresses memory."""
     if not isinstance(value, Value):
-        made = pure(("index", value), lambda: arith.ConstantOp(IntegerAttr(int(value), IndexType())))
+        made = pure(("index", value), lambda: arith.integer(int(value), _INDEX))
         return Value(made, Element.I64)
     if value._is_index:
         return value

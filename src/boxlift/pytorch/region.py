@@ -34,16 +34,19 @@ class Region:
         self._options = execution.options
         self._signature = _signature_function(graph, execution.address)
         self._runs: dict[Hashable, Run] = {}
+        self._latest: tuple[Hashable, Run] = None, list
         self._warns = warns
         self._cuts: dict[tuple[int, ...], list[Region]] = {}
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         signature = self._signature(*arguments)
-        run = self._runs.get(signature)
-        if run is None:
+        latest, run = self._latest
+        # Comparing is cheaper than hashing, and most calls repeat the last.
+        if signature != latest:
             if len(self._runs) >= MAX_LAYOUTS:
                 self._runs.clear()
-            run = self._runs[signature] = self._decide(arguments)
+            run = self._runs[signature] = self._runs.get(signature) or self._decide(arguments)
+            self._latest = signature, run
         return run(arguments)
 
     def _decide(self, arguments: Sequence[Any]) -> Run:

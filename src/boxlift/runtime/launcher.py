@@ -60,17 +60,17 @@ class Launcher:
         if len(values) < self._value_count:
             raise InputError(f"{self._program.name} takes {self._value_count} values, got {len(values)}")
         if driver.emulates:
-            self._require_arrays(values)
+            arrays: Sequence[ArrayView] = self._views(values)
             memory = HostMemory(self._operands, values)
-            arrays: Sequence[ArrayView] = [memory.views[source] for source in self._sources]
             addresses = [array.address for array in arrays]
         else:
-            memory, arrays = None, ()
+            memory, arrays, addresses = None, (), []
             try:
-                addresses = [values[source].data_ptr() for source in self._sources]
+                # On Python 3.11 a comprehension is one more call, and this runs at every launch.
+                for source in self._sources:
+                    addresses.append(values[source].data_ptr())
             except AttributeError:
-                self._require_arrays(values)
-                addresses = [describe(values[source]).address for source in self._sources]
+                addresses = [view.address for view in self._views(values)]
 
         # A call has its frame to itself, so threads need no lock. A call that fails does not put its frame
         # back, so no half-written one is ever used again.
@@ -99,13 +99,14 @@ class Launcher:
         """What a call on a GPU would record, without the call. None if the grid is empty."""
         return None if self._geometry is None else self._describe(self._geometry, None, None)
 
-    def _require_arrays(self, values: Sequence[Any]) -> None:
+    def _views(self, values: Sequence[Any]) -> list[ArrayView]:
         for source in self._sources:
             if not is_array(values[source]):
                 raise InputError(
                     f"value {source} of {self._program.name} must be a NumPy array or a torch tensor, "
                     f"got {type(values[source]).__name__}"
                 ) from None
+        return [describe(values[source]) for source in self._sources]
 
     def _describe(
         self,

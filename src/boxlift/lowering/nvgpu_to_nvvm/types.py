@@ -1,5 +1,7 @@
 """What nvgpu's types and memrefs become."""
 
+from functools import lru_cache
+
 from xdsl.dialects.builtin import (
     FloatTF32Type,
     IndexType,
@@ -20,6 +22,7 @@ from boxlift.dialects.spaces import Space, is_shared, space_number
 from boxlift.hopper.fragments import WGMMA_ROWS
 
 
+@lru_cache(maxsize=256)
 def lowered_type(value_type: Attribute) -> Attribute:
     match value_type:
         case nvgpu.MBarrierGroupType():
@@ -36,6 +39,7 @@ def lowered_type(value_type: Attribute) -> Attribute:
     return i64
 
 
+@lru_cache(maxsize=256)
 def descriptor_type(buffer: MemRefType) -> LLVMStructType:
     """MLIR's memref descriptor: the allocation, the aligned base, the offset, the sizes and the strides."""
     space = space_number(buffer.memory_space)
