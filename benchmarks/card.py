@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
-from workloads import LARGE, WORKLOADS, Workload, bf16
+from workloads import INDUCTOR_WITH_DESCRIPTORS, LARGE, WORKLOADS, Workload, bf16
 
 import boxlift
 from boxlift.hopper.limits import COMPUTE_CAPABILITY
@@ -53,15 +53,7 @@ CONTENDERS: dict[str, Compiler] = {
     "eager": lambda workload: workload.fn,
     "Inductor": with_inductor,
     # Without aligned inputs it describes none of them, and without the tilings few that are strided.
-    "Inductor TMA": partial(
-        with_inductor,
-        options={
-            "triton.use_tensor_descriptor": True,
-            "assume_aligned_inputs": True,
-            "triton.prefer_nd_tiling": True,
-            "triton.max_tiles": 3,
-        },
-    ),
+    "Inductor TMA": partial(with_inductor, options=INDUCTOR_WITH_DESCRIPTORS),
 }
 
 

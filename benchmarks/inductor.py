@@ -18,6 +18,7 @@ from torch._inductor.fx_passes import joint_graph
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
+from workloads import INDUCTOR_WITH_DESCRIPTORS
 
 from boxlift.hopper import limits, occupancy
 
@@ -36,12 +37,6 @@ CARD = SimpleNamespace(
     total_memory=80 * 2**30,
     L2_cache_size=50 * 2**20,
 )
-_WITH_DESCRIPTORS = {
-    "triton.use_tensor_descriptor": True,
-    "assume_aligned_inputs": True,
-    "triton.prefer_nd_tiling": True,
-    "triton.max_tiles": 3,
-}
 _KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)'''", re.DOTALL)
 
 
@@ -78,7 +73,7 @@ def imagined_card(*, descriptors: bool) -> Iterator[None]:
         mock.patch.object(joint_graph, "lazy_init", lambda _, trace=joint_graph.lazy_init: trace(None)),
         # Folding constants would allocate on the card.
         config.patch(force_disable_caches=True, compile_threads=1, joint_graph_constant_folding=False),
-        config.patch(_WITH_DESCRIPTORS if descriptors else {}),
+        config.patch(INDUCTOR_WITH_DESCRIPTORS if descriptors else {}),
     ]
     with ExitStack() as stack:
         for patch in patches:

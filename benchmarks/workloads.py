@@ -12,6 +12,14 @@ import torch
 from torch import Tensor, bfloat16, float16
 from torch.nn import functional
 
+INDUCTOR_WITH_DESCRIPTORS = {
+    "triton.use_tensor_descriptor": True,
+    "assume_aligned_inputs": True,
+    "triton.prefer_nd_tiling": True,
+    "triton.max_tiles": 3,
+}
+"""The options under which Inductor uses TMA."""
+
 SMALL = 1
 """Tens of thousands of elements: too few to fill the chip."""
 MEDIUM = 6

@@ -61,6 +61,11 @@ class Finding:
         return f"{self.rule}: {self.problem}; {self.fix}"
 
 
+def problems_of(findings: Iterable[Finding]) -> str:
+    """On one line, and without the fixes."""
+    return "; ".join(f"{finding.rule}: {finding.problem}" for finding in findings)
+
+
 class TensorMapError(InputError):
     """A tensor map that the chip would refuse. `rules` holds the id of every rule it breaks."""
 

@@ -1,6 +1,5 @@
 """`boxlift emulate`: runs a PTX file on the emulator, with arguments from the command line."""
 
-import codecs
 import dataclasses
 import io
 import math
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from boxlift.cli.files import encoding_of
 from boxlift.emulator import DEFAULT_BUDGET, MAX_PTX_CHARACTERS, emulate
 from boxlift.errors import InputError
 from boxlift.hopper.elements import Element
@@ -77,9 +77,7 @@ def emulate_command(
 def _read(file: Path) -> str:
     """Reads no further than is needed to refuse a file that is too long."""
     with file.open("rb") as raw:
-        # PowerShell redirects a compiler's output as UTF-16.
-        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        stream = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "replace")
+        stream = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), "replace")
         return stream.read(MAX_PTX_CHARACTERS + 1)
 
 

@@ -11,6 +11,11 @@ from boxlift.errors import InputError
 _MAX_CHARACTER_BYTES = 4
 
 
+def encoding_of(start: bytes) -> str:
+    """PowerShell's `>` writes UTF-16."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_source(path: str) -> tuple[str, str]:
     """The text, and the name under which errors place it."""
     from boxlift.dialects.text import MAX_SOURCE_CHARACTERS
@@ -18,10 +23,8 @@ def read_source(path: str) -> tuple[str, str]:
     name = "<stdin>" if path == "-" else path
     with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as stream:
         data = stream.read(_MAX_CHARACTER_BYTES * (MAX_SOURCE_CHARACTERS + 2))
-    # PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read(MAX_SOURCE_CHARACTERS + 1), name
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(data)).read(MAX_SOURCE_CHARACTERS + 1), name
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text; MLIR bytecode is not supported") from None
 

@@ -69,6 +69,11 @@ def i64_array(*values: int) -> DenseArrayBase:
     return DenseArrayBase.from_list(i64, values)
 
 
+def asm_slots(first: int, count: int) -> str:
+    """Consecutive operands of inline assembly, as a PTX vector."""
+    return "{" + ", ".join(f"${first + each}" for each in range(count)) + "}"
+
+
 def constant_integer(value: SSAValue) -> int | None:
     if isinstance(value, OpResult) and value.op.name.endswith(".constant"):
         attribute = value.op.properties.get("value")

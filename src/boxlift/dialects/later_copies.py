@@ -22,6 +22,7 @@ from boxlift.dialects.definitions import (
     SEGMENTS,
     BareChoice,
     BracketedChoice,
+    asm_slots,
     named,
     require,
 )
@@ -40,10 +41,6 @@ class ReductionAttr(BracketedChoice):
 class CacheAttr(BareChoice):
     name = "nvvm.load_cache_modifier"
     CHOICES: ClassVar = ("ca", "cg")
-
-
-def _slots(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + each}" for each in range(count)) + "}"
 
 
 @irdl_op_definition
@@ -143,7 +140,7 @@ class _TensorReduceOp(LaterOp):
         verify_coordinates(self.coordinates)
         rank = len(self.coordinates)
         opcode = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.{self.kind.data}.tile.bulk_group"
-        return as_assembly(self, f"{opcode} [$0, {_slots(2, rank)}], [$1];", self.operands[: 2 + rank])
+        return as_assembly(self, f"{opcode} [$0, {asm_slots(2, rank)}], [$1];", self.operands[: 2 + rank])
 
 
 @irdl_op_definition
@@ -164,7 +161,7 @@ class _TensorPrefetchOp(LaterOp):
     def replacement(self) -> Sequence[Operation]:
         verify_coordinates(self.coordinates)
         rank = len(self.coordinates)
-        text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.tile [$0, {_slots(1, rank)}];"
+        text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global.tile [$0, {asm_slots(1, rank)}];"
         return as_assembly(self, text, self.operands[: 1 + rank])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from boxlift import language as bl
 from boxlift.hopper.elements import Element
-from boxlift.kernels.signature import Strides
+from boxlift.kernels.signature import Strides, declare_scalar
 from boxlift.language.module import Module
 from boxlift.language.types import stored_as
 from boxlift.plan.buffers import POSITIONS, Buffer, Scalar, memory_order
@@ -72,7 +72,7 @@ def declare(module: Module, plan: MatmulPlan) -> tuple[MatmulParameters, bl.Valu
 
     def operand(planned: Matrix | Counter | Element) -> bl.Descriptor | bl.Array | Strides | bl.Value:
         if isinstance(planned, Element):
-            return module.parameter(module.scalar_argument(Element.F64 if planned.is_float else Element.I64))
+            return declare_scalar(module, planned)
         return (
             tensor(planned)
             if isinstance(planned, Matrix)

@@ -88,6 +88,11 @@ def supply(planned: PlannedNest, slots: Mapping[Buffer, int]) -> Iterator[Operan
             yield from map(int, (*operand.take(plan.axes).strides, operand.offset))
 
 
+def declare_scalar(module: Module, element: Element) -> bl.Value:
+    """A Python number arrives at its full width, and the kernel casts it."""
+    return module.parameter(module.scalar_argument(Element.F64 if element.is_float else Element.I64))
+
+
 def _product(values: Iterable[bl.Value]) -> bl.Value:
     factors = list(values)
     return functools.reduce(operator.mul, factors) if factors else index(1)
@@ -98,7 +103,7 @@ def _declare_operand(module: Module, operand: Transfer | Counter | Element) -> P
         return module.parameter(module.index_argument())
 
     if isinstance(operand, Element):
-        return module.parameter(module.scalar_argument(Element.F64 if operand.is_float else Element.I64))
+        return declare_scalar(module, operand)
     if isinstance(operand, Counter):
         return Strides(tuple(number() for _ in operand.axes), number())
     element = stored_as(operand.element)

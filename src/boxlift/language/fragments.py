@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, i32
 from xdsl.ir import Attribute, SSAValue
 
+from boxlift.dialects.definitions import i64_array
 from boxlift.dialects.nvvm.wgmma import LayoutAttr, LdMatrixOp, StMatrixOp
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS, accumulator_offset, accumulator_origin
@@ -65,7 +66,7 @@ def load(tile: Tile) -> Value:
     for address in _matrix_rows(tile):
         loaded = emit(LdMatrixOp.create(operands=[address], result_types=[result], properties=properties))
         for i in range(4):
-            word = emit(llvm.ExtractValueOp(DenseArrayBase.from_list(i64, [i]), loaded.result, i32))
+            word = emit(llvm.ExtractValueOp(i64_array(i), loaded.result, i32))
             words.append(Value(word.res, Element.I32))
     return concatenate(words).bitcast(tile.element)
 

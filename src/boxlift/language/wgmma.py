@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import builtin, llvm
-from xdsl.dialects.builtin import DenseArrayBase, UnrealizedConversionCastOp, VectorType
+from xdsl.dialects.builtin import UnrealizedConversionCastOp, VectorType
 from xdsl.ir import Attribute, SSAValue
 
 from boxlift.dialects import nvgpu, nvvm
+from boxlift.dialects.definitions import i64_array
 from boxlift.dialects.nvvm.wgmma import fragment_type, wgmma_allows_n
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_DEPTH_BYTES, WGMMA_ROWS
@@ -50,7 +51,7 @@ class Accumulator:
         bands, count = emit(llvm.ZeroOp.create(result_types=[self._lowered])).results[0], self.shape[1] // 2
         for band in range(self.shape[0] // WGMMA_ROWS):
             pinned = _pinned(registers[band * count : (band + 1) * count])
-            bands = emit(llvm.InsertValueOp(DenseArrayBase.from_list(builtin.i64, [band]), bands, pinned)).res
+            bands = emit(llvm.InsertValueOp(i64_array(band), bands, pinned)).res
         return _cast(bands, nvgpu.WarpgroupAccumulatorType(VectorType(builtin.f32, self.shape)))
 
     def write(self, values: Value | Number) -> None:
@@ -158,7 +159,7 @@ def _pinned(registers: Sequence[SSAValue]) -> SSAValue:
 
 
 def _field(struct: SSAValue, *position: int) -> SSAValue:
-    return emit(llvm.ExtractValueOp(DenseArrayBase.from_list(builtin.i64, position), struct, builtin.f32)).res
+    return emit(llvm.ExtractValueOp(i64_array(*position), struct, builtin.f32)).res
 
 
 def _cast(value: SSAValue, target: Attribute) -> SSAValue:

@@ -11,7 +11,7 @@ from boxlift.plan.matmul import MatmulLaunch, block_shapes, plan_matmul
 from boxlift.plan.matmul_operands import ProductNest
 from boxlift.plan.methods import PlanOptions
 from boxlift.plan.nest import Nest
-from boxlift.plan.sizes import Varying
+from boxlift.plan.sizes import Varying, any_varying
 from boxlift.plan.tuning import CANDIDATES
 
 MAX_BLOCK_SHAPES = 6
@@ -72,7 +72,7 @@ def fingerprint(launches: Sequence[Launch]) -> str:
 
     layouts = []
     for nest in (nest for launch in launches for nest in nests_of(launch)):
-        varies = any(isinstance(size, Varying) for size in nest.shape)
+        varies = any_varying(nest.shape)
         layouts.append([rounded([size], isinstance(size, Varying)) for size in nest.shape])
         layouts.append([[*rounded(v.strides, varies), v.address % MAX_ACCESS_BYTES] for v in nest.views])
     return repr(([launch.kernel for launch in launches], layouts))

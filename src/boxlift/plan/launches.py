@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from boxlift.hopper import limits, occupancy
+from boxlift.hopper.swizzle import SWIZZLE_PERIOD_BYTES
 from boxlift.plan.buffers import Buffer, Temporary, View, packed
 from boxlift.plan.methods import PlanOptions
 from boxlift.plan.nest import Nest, NestBuilder
 from boxlift.plan.sections import Counter, Mode, PlannedNest, Route, Section, plan_section
-from boxlift.plan.sizes import Varying, factor, typical
+from boxlift.plan.sizes import Varying, any_varying, factor, typical
 from boxlift.plan.tile_search import BYTES_IN_FLIGHT, THREADS, is_one_trip
 from boxlift.plan.tuning import UNTUNED, Tuning
 
@@ -130,13 +131,14 @@ def _splits(planned: PlannedNest) -> int:
     counts = [-(-int(size) // extent) for size, extent in zip(nest.shape, tile.shape, strict=True)]
     steps = math.prod(counts[axis] for axis in nest.reduced)
     blocks = math.prod(counts) // steps
-    varies = any(isinstance(size, Varying) for size in nest.shape)
+    varies = any_varying(nest.shape)
     if varies and steps < MIN_VARYING_STEPS_TO_SPLIT:
         return 1
     if blocks >= BUSY_BLOCKS and blocks * loading_bytes(planned) >= limits.H100_SMS * BYTES_IN_FLIGHT:
         return 1
-    # All blocks run at once, so that none is left to finish alone. The mbarriers take one more kilobyte.
-    shared_bytes = 1024 + section.stages * sum(t.shared.bytes for t in section.transfers if t.shared)
+    # All blocks run at once, so that none is left to finish alone. The mbarriers lie ahead of the tiles.
+    stage_bytes = sum(t.shared.bytes for t in section.transfers if t.shared)
+    shared_bytes = SWIZZLE_PERIOD_BYTES + section.stages * stage_bytes
     most = min(occupancy.resident_ctas(section.layout.thread_count, shared_bytes), SPLIT_BLOCKS) // blocks
     to_spread = 1 if varies else -(-limits.H100_SMS // blocks)
     share = max(-(-steps // max(most, 1)), min(MIN_SPLIT_STEPS, steps // to_spread), 1)
@@ -159,7 +161,7 @@ def _split_reduction(nest: Nest, row_parts: Sequence[Nest], splits: int) -> tupl
     kept, reductions = _kept_axes(nest), nest.formula.reductions
     rows = math.prod(nest.shape[axis] for axis in kept)
     count = splits * len(row_parts)
-    if any(isinstance(size, Varying) for size in nest.shape):
+    if any_varying(nest.shape):
         count = Varying(count, SPLIT_BLOCKS)
     scratch = [
         Temporary("partials", nest.formula.steps[position].element, (count * rows,), holds_partials=True)

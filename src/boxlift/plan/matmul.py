@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from boxlift.errors import problems_of
 from boxlift.hopper import limits
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WARPGROUP_THREADS, WGMMA_ROWS
@@ -103,11 +104,10 @@ class MatmulLaunch:
     """In the grid. Each works through its share of the tiles."""
 
 
-def plan_matmul(product: ProductNest, multiprocessors: int, shape: BlockShape | None = None) -> MatmulLaunch:
-    """With the first of `block_shapes`, unless another is given."""
+def plan_matmul(product: ProductNest, multiprocessors: int, shape: BlockShape) -> MatmulLaunch:
+    """With one of its `block_shapes`."""
     nest = in_kernel_order(product)
-    shape = shape or block_shapes(product, multiprocessors)[0]
-    m, n, k = range(len(nest.shape) - 3, len(nest.shape))
+    (m, n), k = nest.matrix_axes, len(nest.shape) - 1
     a, b = factor_accesses(nest)
     epilogue = _epilogue_accesses(nest)
     problems = [_why_not_tma(access, (m, n)) for access in epilogue]
@@ -153,13 +153,13 @@ def _why_not_tma(access: Access, matrix_axes: Sequence[int]) -> str | None:
     moving = [axis for axis in matrix_axes if axis in access.axes]
     if not moving or (access.is_store and len(moving) < len(matrix_axes)):
         return "it is only one row or column of each product" if moving else "one element for each product"
-    return "; ".join(f"{each.rule}: {each.problem}" for each in tma_findings(access, matrix_axes)) or None
+    return problems_of(tma_findings(access, matrix_axes)) or None
 
 
 def matrices_by_pointer(product: ProductNest) -> int:
     """How many of the epilogue's tensors run along both M and N, and cannot go by TMA."""
     nest = in_kernel_order(product)
-    axes = len(nest.shape) - 3, len(nest.shape) - 2
+    axes = nest.matrix_axes
     whole = (access for access in _epilogue_accesses(nest) if set(axes) <= set(access.axes))
     return sum(_why_not_tma(access, axes) is not None for access in whole)
 
@@ -202,7 +202,7 @@ def block_shapes(product: ProductNest, multiprocessors: int) -> list[BlockShape]
 
 
 def _fitting_shapes(nest: ProductNest) -> Iterator[BlockShape]:
-    m, n = len(nest.shape) - 3, len(nest.shape) - 2
+    m, n = nest.matrix_axes
     boxed = [access for access in _epilogue_accesses(nest) if not _why_not_tma(access, (m, n))]
     chunk_bytes = sum(WGMMA_ROWS * CHUNK * access.view.element.bytes for access in boxed if access.is_store)
     for rows, consumers in (2 * WGMMA_ROWS, 2), (WGMMA_ROWS, 1), (WGMMA_ROWS, 2):

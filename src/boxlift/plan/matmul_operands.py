@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from boxlift.errors import Finding
+from boxlift.errors import Finding, problems_of
 from boxlift.hopper.elements import Element
 from boxlift.hopper.fragments import WGMMA_ROWS
 from boxlift.hopper.limits import TMA_UNIT_BYTES
@@ -41,6 +41,11 @@ class ProductNest(Nest):
         assert isinstance(a, View) and isinstance(b, View)
         return a, b
 
+    @property
+    def matrix_axes(self) -> tuple[int, int]:
+        """M and N, once the nest is in kernel order."""
+        return len(self.shape) - 3, len(self.shape) - 2
+
 
 def in_kernel_order(nest: ProductNest) -> ProductNest:
     """With the axes (batches..., M, N, K). Of several that could be M or N, all but one become batches."""
@@ -75,7 +80,7 @@ def _only_along(own: View, other: View, axes: Sequence[int]) -> list[int]:
 
 def factor_accesses(nest: ProductNest) -> tuple[Access, Access]:
     """For a nest in kernel order. A factor keeps both axes of its matrix, even one of extent 1."""
-    m, n = len(nest.shape) - 3, len(nest.shape) - 2
+    m, n = nest.matrix_axes
 
     def access(view: View, outer: int) -> Access:
         axes = memory_order(view)
@@ -105,13 +110,13 @@ def refusal(product: ProductNest) -> str | None:
         return "K spans several axes of a factor"
     if max(nest.shape) > MAX_EXTENT:
         return f"an axis is longer than {MAX_EXTENT}"
-    m, n, k = range(len(nest.shape) - 3, len(nest.shape))
-    for access, outer in zip(factor_accesses(nest), (m, n), strict=True):
+    k = len(nest.shape) - 1
+    for access, outer in zip(factor_accesses(nest), nest.matrix_axes, strict=True):
         name = access.view.buffer.name
         if k not in access.axes:
             return f"{name} is broadcast along K"
         if found := tma_findings(access, (outer, k)):
-            return f"TMA cannot load {name}: " + "; ".join(f"{each.rule}: {each.problem}" for each in found)
+            return f"TMA cannot load {name}: {problems_of(found)}"
         if access.view.element is Element.F32 and access.axes[-1] != k:
             return f"tf32 needs K to be contiguous in both factors, and in {name} it is not"
     return None
@@ -120,7 +125,7 @@ def refusal(product: ProductNest) -> str | None:
 def is_wasteful(product: ProductNest) -> bool:
     """Whether a split axis leaves the tiles mostly empty, or the epilogue would move scattered elements."""
     nest = in_kernel_order(product)
-    m, n = len(nest.shape) - 3, len(nest.shape) - 2
+    m, n = nest.matrix_axes
     a, b = nest.factor_views
     for own, other, axis in (a, b, m), (b, a, n):
         if _only_along(own, other, range(m)) and typical(nest.shape[axis]) < WGMMA_ROWS:

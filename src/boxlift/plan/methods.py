@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from boxlift.errors import Finding
+from boxlift.errors import Finding, problems_of
 from boxlift.hopper import limits, map_rules
 from boxlift.plan import bits
 from boxlift.plan.buffers import Temporary, View, memory_order
 from boxlift.plan.nest import Nest
-from boxlift.plan.sizes import Varying, typical
+from boxlift.plan.sizes import any_varying, typical
 from boxlift.plan.tuning import UNTUNED, Tuning
 
 STREAMED_BYTES = 1 << 20
@@ -87,9 +87,7 @@ class Access:
         for stride in self.strides[:-1]:
             alignments |= stride * element_bytes
         width_bytes = bits.lowest(alignments)
-        if width_bytes < limits.MAX_ACCESS_BYTES and any(
-            isinstance(size, Varying) for size in self.view.shape
-        ):
+        if width_bytes < limits.MAX_ACCESS_BYTES and any_varying(self.view.shape):
             # One kernel serves every partial alignment.
             return 1
         return max(width_bytes // element_bytes, 1)
@@ -112,7 +110,7 @@ def choose_method(
     if access.transposed and not options.transpose_discontiguous_tensor_descriptor:
         return Choice(False, "it is permuted, and transpose_discontiguous_tensor_descriptor is False")
     if broken := list(findings(access)):
-        return Choice(False, "; ".join(f"{finding.rule}: {finding.problem}" for finding in broken))
+        return Choice(False, problems_of(broken))
     if options.use_tensor_descriptor:
         return Choice(True, "legal, and use_tensor_descriptor is True")
     if tuning.tma is not None:

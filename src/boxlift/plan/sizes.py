@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from boxlift.plan import bits
 
@@ -55,6 +56,10 @@ class Varying(int):
 
     __radd__ = __add__
     __rmul__ = __mul__
+
+
+def any_varying(shape: Iterable[int]) -> bool:
+    return any(isinstance(size, Varying) for size in shape)
 
 
 def typical(size: int) -> int:

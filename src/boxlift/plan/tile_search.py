@@ -10,7 +10,7 @@ from boxlift.plan.layouts import BANK_ROW_BYTES, Tile
 from boxlift.plan.methods import Access
 from boxlift.plan.nest import Nest
 from boxlift.plan.packing import has_odd_dense_rows
-from boxlift.plan.sizes import Varying, ceiling, covering, typical
+from boxlift.plan.sizes import Varying, any_varying, ceiling, covering, typical
 from boxlift.plan.tuning import Tuning
 
 THREADS = 128
@@ -121,7 +121,7 @@ def _elements_to_reuse(accesses: Sequence[Access], row: Sequence[int]) -> int:
 
 def _elements_to_spread(nest: Nest, streams: Sequence[Access], fullness: float) -> float:
     """The largest tile that leaves every SM one."""
-    if any(isinstance(size, Varying) for size in nest.shape):
+    if any_varying(nest.shape):
         return math.inf
     elements = bits.round_down(int(math.prod(nest.shape) / fullness) // limits.H100_SMS)
     if is_one_trip(nest, streams):
@@ -136,7 +136,7 @@ def _elements_to_spread(nest: Nest, streams: Sequence[Access], fullness: float) 
 
 def is_one_trip(nest: Nest, streams: Sequence[Access]) -> bool:
     """Whether a looping reduction's rows are so short that a block can ask for all of its own at once."""
-    if not nest.reduced or nest.resident or any(isinstance(size, Varying) for size in nest.shape):
+    if not nest.reduced or nest.resident or any_varying(nest.shape):
         return False
     runs = _runs(nest, streams)
     elements = math.prod(

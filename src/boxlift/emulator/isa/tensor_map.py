@@ -17,7 +17,7 @@ from boxlift.emulator.machine.lanes import agreed
 from boxlift.emulator.machine.strand import Strand
 from boxlift.emulator.map_format import BOX_FIELDS_START, COUNT_FIELDS, DEVICE_TYPES, MAP_FORMAT, SIGNATURE
 from boxlift.emulator.ptx.types import U32, Array
-from boxlift.errors import FaultKind, UnsupportedError
+from boxlift.errors import FaultKind, UnsupportedError, problems_of
 from boxlift.hopper.limits import (
     MAX_TMA_RANK,
     TENSOR_MAP_ALIGNMENT_BYTES,
@@ -65,7 +65,7 @@ def _box(data: bytes) -> Box | str:
         box = Box(DEVICE_TYPES[record["elemtype"]], dims, *modes, steps)
     except IndexError:
         return "a mode of the tensor map has a code that an H100 lacks"
-    return "; ".join(f"{finding.rule}: {finding.problem}" for finding in box_findings(box)) or box
+    return problems_of(box_findings(box)) or box
 
 
 def _map_bytes(strand: Strand, addresses: Array) -> Array:

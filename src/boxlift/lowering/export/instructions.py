@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from xdsl.dialects import llvm
 from xdsl.ir import Operation, SSAValue
 
+from boxlift.dialects.definitions import asm_slots
 from boxlift.dialects.diagnostics import invalid
 from boxlift.dialects.nvvm import copies, threads, wgmma
 from boxlift.errors import UnsupportedError
@@ -72,10 +73,6 @@ def _in_register(function: Function, value: Value) -> Value:
     return function.convert("addrspacecast", value, "ptr") if value.type.startswith("ptr") else value
 
 
-def _slots(first: int, count: int) -> str:
-    return "{" + listed([f"${first + each}" for each in range(count)]) + "}"
-
-
 @rule(*_BARE)
 def _bare(function: Function, op: Operation) -> None:
     assembly(function, _BARE[op.name])
@@ -103,7 +100,7 @@ def _tensor_load(function: Function, op: copies.TensorLoadOp) -> None:
     rest = "".join(f", ${3 + rank + position}" for position in range(len(extras)))
     text = (
         f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        f"{''.join(extras)} [$0], [$1, {_slots(3, rank)}], [$2]{rest};"
+        f"{''.join(extras)} [$0], [$1, {asm_slots(3, rank)}], [$2]{rest};"
     )
     operands = function.values([op.tile, op.descriptor, op.barrier, *op.coordinates, *extras.values()])
     if operands[0].type not in _ON_CHIP:
@@ -114,7 +111,9 @@ def _tensor_load(function: Function, op: copies.TensorLoadOp) -> None:
 @rule(copies.TensorStoreOp)
 def _tensor_store(function: Function, op: copies.TensorStoreOp) -> None:
     rank = len(op.coordinates)
-    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.tile.bulk_group [$0, {_slots(2, rank)}], [$1];"
+    text = (
+        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.tile.bulk_group [$0, {asm_slots(2, rank)}], [$1];"
+    )
     assembly(
         function, text, function.values([op.descriptor, op.tile, *op.coordinates]), predicate=op.predicate
     )
@@ -225,7 +224,7 @@ def _wgmma(function: Function, op: wgmma.WgmmaMmaAsyncOp) -> Value:
     text = (
         f"wgmma.mma_async.sync.aligned.m{op.shape.m.data}n{op.shape.n.data}k{op.shape.k.data}{saturation}"
         f".{d}.{a}.{b}{'.and.popc' if a == 'b1' else ''} "
-        f"{_slots(0, count)}, ${2 * count}, ${2 * count + 1}, {listed(options)};"
+        f"{asm_slots(0, count)}, ${2 * count}, ${2 * count + 1}, {listed(options)};"
     )
     constraints = [*[f"={_REGISTERS[register]}"] * count, *map(str, range(count)), "l", "l", "~{memory}"]
     operands = [*inputs, function.value(op.a), function.value(op.b)]
@@ -244,14 +243,14 @@ def _matrix_move(name: str, count: int, layout: wgmma.LayoutAttr) -> str:
 @rule(wgmma.LdMatrixOp)
 def _load_matrix(function: Function, op: wgmma.LdMatrixOp) -> Value:
     count = op.num.value.data
-    text = f"{_matrix_move('ldmatrix', count, op.layout)} {_slots(0, count)}, [${count}];"
+    text = f"{_matrix_move('ldmatrix', count, op.layout)} {asm_slots(0, count)}, [${count}];"
     return assembly(function, text, [function.value(op.address)], ["i32"] * count)
 
 
 @rule(wgmma.StMatrixOp)
 def _store_matrix(function: Function, op: wgmma.StMatrixOp) -> None:
     count = len(op.sources)
-    text = f"{_matrix_move('stmatrix', count, op.layout)} [$0], {_slots(1, count)};"
+    text = f"{_matrix_move('stmatrix', count, op.layout)} [$0], {asm_slots(1, count)};"
     assembly(function, text, function.values(op.operands))
 
 

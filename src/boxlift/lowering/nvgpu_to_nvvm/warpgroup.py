@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 
 from xdsl.dialects import arith, llvm
-from xdsl.dialects.builtin import DenseArrayBase, IndexType, IntAttr, f32, i64
+from xdsl.dialects.builtin import IndexType, IntAttr, f32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from boxlift.dialects import gpu, memref, nvgpu
 from boxlift.dialects.arith import integer
+from boxlift.dialects.definitions import i64_array
 from boxlift.dialects.diagnostics import unsupported
 from boxlift.dialects.nvvm import wgmma
 from boxlift.dialects.nvvm.wgmma import wgmma_type_of
@@ -125,7 +126,7 @@ def _mma(op: nvgpu.WarpgroupMmaOp, conversion: Conversion) -> SSAValue:
                     operands=operands, result_types=[fragment_type], properties=properties
                 )
             )
-        result = conversion.value(llvm.InsertValueOp(DenseArrayBase.from_list(i64, [band]), result, fragment))
+        result = conversion.value(llvm.InsertValueOp(i64_array(band), result, fragment))
     conversion.add(wgmma.WgmmaCommitGroupOp())
     conversion.add(wgmma.WgmmaWaitGroupOp(1 if op.wait_group is None else op.wait_group.value.data))
     return result
