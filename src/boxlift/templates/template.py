@@ -18,6 +18,8 @@ from boxlift.templates.operands import Argument
 
 MAX_EXTENT = 2**30
 """The longest axis of one launch. Coordinates then fit TMA's signed 32 bits with a tile to spare."""
+MIN_FILL = 0.85
+"""The share of the SMs that a launch gives work to, if its reduction is long enough to be split."""
 
 
 @dataclass(frozen=True)

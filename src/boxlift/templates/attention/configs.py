@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 from boxlift.core.integers import ceil_div, minimum, next_power_of_2, round_up
 from boxlift.fusion.sizes import hint
@@ -10,6 +11,7 @@ from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
 from boxlift.templates.attention.mods import registers_per_score
 from boxlift.templates.attention.problem import HEAD, KEY, QUERY, AttentionProblem
 from boxlift.templates.attention.transfers import padded_width
+from boxlift.templates.template import MIN_FILL
 
 REGISTERS = {1: (None, None), 2: (40, 232), 3: (32, 160)}
 """By the number of consumers, the `setmaxnreg` counts of the producer and of a consumer."""
@@ -24,7 +26,6 @@ _LONG_STEP = 128
 """With a mod, so many keys spill beside an output that is wider than that."""
 _LONG_SEQUENCE = 4096
 _MAX_STAGES = 4
-_MIN_FILL_PERCENT = 85
 _MAX_SPLIT_WAVES = 4
 
 
@@ -80,11 +81,11 @@ def split_count(tiles: int, steps: int, config: AttentionConfig, target: Target)
     multiprocessors = target.multiprocessors
     # A part has to repay its partial results, and the launch that merges them.
     most = steps // (2 if config.is_decode else 8)
-    if tiles * 100 >= multiprocessors * _MIN_FILL_PERCENT or most < 2:
+    if tiles >= ceil(MIN_FILL * multiprocessors) or most < 2:
         return None
     for waves in range(1, _MAX_SPLIT_WAVES + 1):
         splits = waves * multiprocessors // tiles
-        if splits * tiles * 100 >= waves * multiprocessors * _MIN_FILL_PERCENT:
+        if splits * tiles >= ceil(MIN_FILL * waves * multiprocessors):
             break
     return minimum(splits, most)
 

@@ -18,12 +18,11 @@ from boxlift.templates.matmul.form import Ragged
 from boxlift.templates.matmul.problem import MatmulProblem
 from boxlift.templates.matmul.transfers import SUBTILE_COLUMNS, TILE_K_BYTES, Slot, epilogue_tensor
 from boxlift.templates.operands import transfers_of
+from boxlift.templates.template import MIN_FILL
 
 MAX_STAGES = 8
 FEW_ROWS = 32
 """With at most this many rows, A and B change places, since wgmma's N can be 8 but its M is always 64."""
-MIN_FILL = 0.85
-"""The share of the SMs that the first config gives work to, if any config does and K is long enough."""
 
 _COLUMNS = (256, 128, 64, 32, 16, 8)
 _MAX_ACCUMULATOR_REGISTERS = 128
