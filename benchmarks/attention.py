@@ -17,6 +17,7 @@ from internals import assemble
 from sass import count, disassemble, loop_positions, main_loop, skippable
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from workloads import backward
 
 import boxlift
 
@@ -81,11 +82,6 @@ def triton_cubin(kernel: Any, head: int, step: int) -> bytes:
     }
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     return bytes(triton.compile(source, TARGET, {"num_warps": WARPS, "num_stages": STAGES}).asm["cubin"])
-
-
-@torch.compiler.disable
-def backward(result: torch.Tensor) -> None:
-    result.backward(torch.empty_like(result))
 
 
 def in_window(_batch: Any, _head: Any, row: torch.Tensor, column: torch.Tensor) -> torch.Tensor:

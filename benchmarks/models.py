@@ -10,16 +10,11 @@ import torch
 from figures import Measured
 from networks import NETWORKS
 from torch._subclasses import FakeTensorMode
-from workloads import FULL, Workload
+from workloads import FULL, Workload, backward
 
 import boxlift
 
 GIGABYTE = 1e9
-
-
-@torch.compiler.disable
-def backward(result: torch.Tensor) -> None:
-    result.backward(torch.empty_like(result))
 
 
 def with_boxlift(network: Workload, *, use_templates: bool) -> tuple[int, int]:

@@ -59,6 +59,12 @@ class Case:
 WORKLOADS: list[Workload] = []
 
 
+@torch.compiler.disable
+def backward(result: Tensor) -> None:
+    """For counting and compiling only, since the gradient that it starts from holds anything."""
+    result.backward(torch.empty_like(result))
+
+
 def workload(kind: Kind, make: Callable[[int], Inputs], name: str = "") -> Callable[[Any], Any]:
     def register(fn: Any) -> Any:
         WORKLOADS.append(Workload(name or fn.__name__, kind, fn, make))

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-from support.attention import operands, run
+from support.attention import operands, run, shrink_chip
 from support.sweeps import wide
 from torch.nn.functional import scaled_dot_product_attention
 
-from boxlift.pytorch import devices
-from boxlift.target import card_target
 from boxlift.templates.attention import plan
 from boxlift.templates.attention.configs import AttentionConfig
 from emulator.mutation import fields, judge
@@ -23,7 +21,7 @@ HARMLESS = {
 def test_two_tiles_of_three_steps(consumers, monkeypatch):
     """One consumer stores by pointer, as in decoding. Several take turns, and store by TMA."""
     monkeypatch.setattr(plan, "ranked_configs", lambda *_: [AttentionConfig(consumers, 1, 16, 2)])
-    monkeypatch.setattr(devices, "target_for", lambda *_: card_target((9, 0), 1))
+    shrink_chip(monkeypatch, 1)
     out, log = run(scaled_dot_product_attention, *operands(64 * consumers, 48, width=32, dtype=torch.float16))
     (launch,) = log.launches
     outcomes = judge(launch.ptx, out.numpy(), HARMLESS, **fields(launch))

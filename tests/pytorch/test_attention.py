@@ -6,17 +6,22 @@ from functools import partial
 
 import pytest
 import torch
-from support.attention import assert_assembles_cleanly, assert_near, masking, operands, reference, run
+from support.attention import (
+    assert_assembles_cleanly,
+    assert_near,
+    masking,
+    operands,
+    reference,
+    run,
+    shrink_chip,
+)
 from support.sweeps import seeds
 from support.timer import ScriptedTimer
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import boxlift
-from boxlift.pytorch import devices
 from boxlift.pytorch.ops import unfused_attention
 from boxlift.pytorch.runtime import region
-from boxlift.target import card_target
-from boxlift.templates.attention import grid
 
 aten = torch.ops.aten
 CAUSAL = masking(lambda b, h, i, j: j <= i)
@@ -27,14 +32,10 @@ def on_meta(*shapes, dtype=torch.bfloat16):
     return [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
 
 
-def shrink_chip(monkeypatch, multiprocessors):
-    monkeypatch.setattr(devices, "target_for", lambda *_: card_target((9, 0), multiprocessors))
-
-
 def test_a_packed_projection_is_read_in_place_by_a_persistent_grid(monkeypatch, device):
     """Three sections of heads, of which the last is short, in five waves."""
-    shrink_chip(monkeypatch, 2)
-    monkeypatch.setattr(grid, "_SECTION_BYTES", 2 * 150 * 2 * 96 * 2)
+    head_bytes = 150 * 2 * 96 * 2
+    shrink_chip(monkeypatch, 2, l2_bytes=5 * head_bytes)
 
     def heads(packed):
         return packed.view(1, 150, 3, 5, 72).permute(2, 0, 3, 1, 4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulator.mutation import fields
-from support.attention import assert_assembles_cleanly, operands
+from support.attention import assert_assembles_cleanly, operands, shrink_chip
 from support.attention_gradients import (
     FLASH,
     FLASH_BACKWARD,
@@ -21,7 +21,6 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 
 import boxlift
 from boxlift.pytorch._compat.flex import flex_on_any_device
-from boxlift.templates.attention.backward import configs
 
 aten, wide = torch.ops.aten, pytest.mark.wide
 BY_DISTANCE = torch.zeros(2, 600)
@@ -126,7 +125,7 @@ def test_head_sizes_and_lengths(width, value_width, queries, keys, is_causal):
 
 
 def test_a_block_sums_over_its_group_if_the_chip_stays_full(monkeypatch):
-    monkeypatch.setattr(configs, "_MIN_WAVES", 2 / 132)
+    shrink_chip(monkeypatch, 1)
     (launch,) = check_op(*operands(70, 60, 4, 1, 32, batch=2), scale=-0.3)
     assert launch.grid[0] == 2
 

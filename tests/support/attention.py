@@ -2,11 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
 
 import torch
 
 import boxlift
 from boxlift.lowering.ptx.ptxas import assemble
+from boxlift.pytorch import devices
+from boxlift.target import H100
 
 
 def projected(batch, heads, length, width, dtype=torch.bfloat16):
@@ -40,6 +43,12 @@ def assert_near(found, expected):
     """The weights and the output are each rounded once to the operands' type."""
     step = torch.finfo(found.dtype).eps if found.element_size() == 2 else 2e-3
     torch.testing.assert_close(found.double().cpu(), expected, rtol=2 * step, atol=2 * step)
+
+
+def shrink_chip(monkeypatch, multiprocessors, **figures):
+    """Plans for a smaller chip, which small operands fill."""
+    target = replace(H100, multiprocessors=multiprocessors, **figures)
+    monkeypatch.setattr(devices, "target_for", lambda *_: target)
 
 
 def run(function, *arguments, device="cpu", dynamic=False, **options):

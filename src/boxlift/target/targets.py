@@ -25,6 +25,8 @@ class Target:
     """The most CTAs that can be resident on one SM."""
     multiprocessor_threads: int
     """The most threads that can be resident on one SM."""
+    l2_bytes: int
+    """The size of the L2 cache, which all SMs share."""
     memory_bandwidth: float
     """The peak rate of global memory in bytes a second, by the card's data sheet."""
     min_ptx_version: int
@@ -73,6 +75,7 @@ H100 = Target(
     multiprocessor_shared_bytes=228 * 1024,
     multiprocessor_ctas=32,
     multiprocessor_threads=2048,
+    l2_bytes=50 << 20,
     memory_bandwidth=3.35e12,
     min_ptx_version=80,
     min_cuda_version=(12, 0),
@@ -86,6 +89,7 @@ B200 = replace(
     H100,
     compute_capability=(10, 0),
     multiprocessors=148,
+    l2_bytes=126 << 20,
     memory_bandwidth=8e12,
     min_ptx_version=86,
     min_cuda_version=(12, 8),
@@ -99,6 +103,7 @@ RTX_5090 = Target(
     multiprocessor_shared_bytes=100 * 1024,
     multiprocessor_ctas=24,
     multiprocessor_threads=1536,
+    l2_bytes=96 << 20,
     memory_bandwidth=1.792e12,
     min_ptx_version=87,
     min_cuda_version=(12, 8),
@@ -111,6 +116,7 @@ GB10 = replace(
     RTX_5090,
     compute_capability=(12, 1),
     multiprocessors=48,
+    l2_bytes=24 << 20,
     memory_bandwidth=0.273e12,
     min_ptx_version=88,
     min_cuda_version=(12, 9),

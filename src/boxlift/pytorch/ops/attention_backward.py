@@ -33,6 +33,7 @@ from boxlift.pytorch.ops.attention_mods import ModGraph
 from boxlift.pytorch.ops.building import Bindings, cast, computed, converted
 from boxlift.pytorch.ops.lowerings import element_of
 from boxlift.pytorch.ops.tuple_ops import TupleRule, result_number, results_of
+from boxlift.target import Target
 from boxlift.templates.attention.backward.configs import heads_per_slice
 from boxlift.templates.attention.backward.match import DK, DQ, DQ_SUM, DV, AttentionBackward, CapturedGradient
 from boxlift.templates.attention.problem import (
@@ -69,7 +70,14 @@ class _BackwardRule(TupleRule):
     is_deterministic: bool
 
     def _op(
-        self, problem: AttentionProblem, out: View, grad_out: View, log_sum_exp: View, *, is_flex: bool
+        self,
+        problem: AttentionProblem,
+        out: View,
+        grad_out: View,
+        log_sum_exp: View,
+        target: Target,
+        *,
+        is_flex: bool,
     ) -> AttentionBackward:
         if not out.shape == grad_out.shape == (*problem.shape[:WIDTH], problem.v.shape[WIDTH]):
             raise Refused(self.name, "the output or its gradient does not have the shape that q and v give")
@@ -79,7 +87,7 @@ class _BackwardRule(TupleRule):
         )
         delta = _summed(f"{self.name}_delta", whole(terms), [WIDTH])
         rows = self._per_query(log_sum_exp, problem)
-        return AttentionBackward(problem, grad_out, rows, delta, heads_per_slice(problem), is_flex)
+        return AttentionBackward(problem, grad_out, rows, delta, heads_per_slice(problem, target), is_flex)
 
     def _per_query(self, view: View, problem: AttentionProblem) -> View:
         """A log-sum-exp or its gradient, without the padding that efficient attention gives it."""
@@ -145,7 +153,8 @@ class AttentionBackwardRule(_BackwardRule):
         # Efficient attention spells the first with an underscore.
         arguments = {name.rstrip("_"): bindings.resolve(value) for name, value in self.arguments.items()}
         problem = sdpa_problem(self.op, arguments, self.name)
-        op = self._op(problem, arguments["out"], arguments["grad_out"], arguments["logsumexp"], is_flex=False)
+        out, grad_out, log_sum_exp = (arguments[name] for name in ("out", "grad_out", "logsumexp"))
+        op = self._op(problem, out, grad_out, log_sum_exp, bindings.target, is_flex=False)
         if not self.has_mask_gradient:
             return self._gradients(op, arguments["key"], arguments["value"])
         mask, shape = mask_of(arguments), problem.shape
@@ -196,7 +205,8 @@ class FlexAttentionBackwardRule(_BackwardRule):
         problem = AttentionProblem(q, k, v, self.scale, None, *mods, blocks)
         if grad_out is None:
             grad_out = whole(computed(f"{self.name}_zeros", lambda x: x.like(0), [out]))
-        op = replace(self._op(problem, out, grad_out, log_sum_exp, is_flex=True), captured=tuple(captured))
+        op = self._op(problem, out, grad_out, log_sum_exp, bindings.target, is_flex=True)
+        op = replace(op, captured=tuple(captured))
         if grad_rows is not None:
             operands = op.delta, self._per_query(grad_rows, problem)
             delta = computed(f"{self.name}_delta", lambda total, grad: total - grad / math.log(2), operands)

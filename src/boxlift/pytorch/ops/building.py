@@ -15,6 +15,7 @@ from boxlift.fusion.expression import Expr, ExprBuilder, Number
 from boxlift.fusion.ops import Op
 from boxlift.pytorch._compat import outside_tracing
 from boxlift.pytorch.dtypes import torch_dtype
+from boxlift.target import Target
 
 _FP8_LAST_FINITE = {Element.F8E4M3: 464.0, Element.F8E5M2: 61440 - 2.0**-8}
 """The largest f32 that rounds to a finite value."""
@@ -26,6 +27,8 @@ class Bindings:
 
     operands: Mapping[fx.Node, View | Scalar]
     numbers: Mapping[fx.Node, Number]
+    target: Target
+    """The chip that the call is planned for."""
 
     def resolve(self, argument: Any) -> Any:
         """`argument` with views for its tensors and values for its sizes."""

@@ -180,7 +180,9 @@ class FusedRegion:
         self._driver = self._execution.inlining_driver(device)
         options = replace(self._options, target=devices.target_for(device, self._options))
         addresses = _planned_addresses([arguments[i] for i in self.graph.tensors], self._execution.address)
-        lowered = self.graph.lower(call, dict(zip(self.graph.tensors, addresses, strict=True)))
+        lowered = self.graph.lower(
+            call, dict(zip(self.graph.tensors, addresses, strict=True)), options.target
+        )
         kernels = tunable_kernels(lowered.outputs, lowered.updates, lowered.asserting, options)
         chosen = [kernel.launches(0) for kernel in kernels]
 

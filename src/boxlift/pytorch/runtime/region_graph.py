@@ -34,6 +34,7 @@ from boxlift.pytorch.ops.views import NeedsCopy, take_view
 from boxlift.pytorch.options import Options
 from boxlift.pytorch.runtime.call_sizes import CallSizes
 from boxlift.pytorch.runtime.host_code import leave_to_pytorch
+from boxlift.target import Target
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,7 @@ class RegionGraph:
         """The shapes, strides and numbers of these arguments on which a plan depends."""
         return CallSizes(arguments, [fake(node) for node in self.inputs], self.tensors, self.sizes)
 
-    def lower(self, call: CallSizes, addresses: Mapping[int, int]) -> LoweredRegion:
+    def lower(self, call: CallSizes, addresses: Mapping[int, int], target: Target) -> LoweredRegion:
         """The region's buffers for this call. `addresses` has that of each tensor, by its position."""
         lowered = LoweredRegion({}, [], [], [], {}, {})
         operands: dict[fx.Node, Any] = {}
@@ -236,7 +237,7 @@ class RegionGraph:
             elif not isinstance(call.arguments[position], fx.GraphModule):
                 operands[node] = Scalar(position, element_of(node))
                 numbers[node] = call.numbers.get(position)
-        bindings = Bindings(operands, numbers)
+        bindings = Bindings(operands, numbers, target)
 
         def add_result(node: fx.Node, buffer: Derived) -> None:
             define(node, whole(buffer))
@@ -262,7 +263,7 @@ class RegionGraph:
                     # even where the strides of that result allow none.
                     base = node.all_input_nodes[0]
                     copy = whole(_contiguous_copy(node.name, operands[base]))
-                    define(node, take_view(node, Bindings({base: copy}, numbers)))
+                    define(node, take_view(node, replace(bindings, operands={base: copy})))
             elif rule:
                 if node in self._facts.storage_shown and not fills_storage(node.all_input_nodes[0]):
                     raise Refused(node.name, "its result keeps the offset and the gaps of a sliced tensor")

@@ -13,8 +13,8 @@ from boxlift.templates.attention.configs import AttentionConfig, split_count
 from boxlift.templates.attention.problem import HEAD, AttentionProblem
 from boxlift.templates.attention.transfers import padded_width
 
-_SECTION_BYTES = 24 << 20
-"""About half of an H100's L2."""
+_SECTION_L2_SHARE = 0.48
+"""How much of L2 the k and v of a section may take."""
 
 T = TypeVar("T")
 
@@ -61,7 +61,8 @@ def plan_grid(problem: AttentionProblem, config: AttentionConfig, target: Target
     parts = 1 if splits is None else splits
     tiles = head_tiles * query_tiles * parts
     head_bytes = keys * (padded_width(problem.k) + padded_width(problem.v)) * problem.k.element.bytes
-    section = minimum(maximum(_SECTION_BYTES // head_bytes, 1) * group_heads, head_tiles)
+    fitting = int(_SECTION_L2_SHARE * target.l2_bytes) // head_bytes
+    section = minimum(maximum(fitting, 1) * group_heads, head_tiles)
     last, before_end = divmod(head_tiles - 1, section)
     return Grid(
         Counts(minimum(tiles, target.multiprocessors), tiles, query_tiles, problem.group, last),

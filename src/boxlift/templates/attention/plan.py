@@ -7,6 +7,7 @@ from boxlift.fusion.buffers import OpResult, View, dense_strides, whole
 from boxlift.fusion.expression import ExprBuilder, ScalarExpr
 from boxlift.target import Target
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
+from boxlift.templates.attention.block_masks import BlockMaskPlan, plan_block_mask
 from boxlift.templates.attention.configs import AttentionConfig, ranked_configs
 from boxlift.templates.attention.grid import plan_grid
 from boxlift.templates.attention.match import OUT, AttentionNest
@@ -19,14 +20,6 @@ from boxlift.templates.template import LaunchPlan, PlannedNest, PlanOptions
 from boxlift.templates.tiled.plan import plan_stage
 
 MAX_TUNED_CONFIGS = 4
-
-
-@dataclass(frozen=True)
-class BlockMaskPlan:
-    queries: int
-    keys: int
-    lists: tuple[Operand, ...]
-    """The counts and the indices of the partial blocks, and then those of the full ones, if any."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +90,7 @@ def plan_attention(
     loads = [q, by_tma(problem.k, config.keys), by_tma(problem.v, config.keys)]
     stores = [_output(out, problem, config, target)]
     stores += [by_pointer(view, is_store=True, reason="one number for each query") for view in rows]
-    lists = [by_pointer(view, reason="one number for each step") for view in (blocks.views if blocks else ())]
+    block_mask, lists = plan_block_mask(blocks)
     # A thread holds the scores of two neighbouring keys.
     vector = 1 if blocks and (blocks.keys | blocks.queries) % 2 else 2
     (score_mod, for_score), (mask_mod, for_mask) = (
@@ -117,7 +110,7 @@ def plan_attention(
         problem.causal,
         score_mod,
         mask_mod,
-        BlockMaskPlan(blocks.queries, blocks.keys, transfers_in(lists)) if blocks else None,
+        block_mask,
         grid.is_split,
         target,
     )

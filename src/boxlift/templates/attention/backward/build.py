@@ -27,8 +27,8 @@ from boxlift.templates.position import tma_copy
 from boxlift.templates.signature import Parameter, declare
 
 _WARPS = WARPGROUP_THREADS // WARP_THREADS
-_RASTER_GROUP_BYTES = 32 << 20
-"""What the slices that run side by side may stream together: about two thirds of an H100's L2."""
+_RASTER_GROUP_L2_SHARE = 0.64
+"""How much of L2 the slices that run side by side may stream together."""
 
 
 def build(plan: BackwardPlan) -> Module:
@@ -38,7 +38,8 @@ def build(plan: BackwardPlan) -> Module:
         sizes, (group, slice_heads) = signature.sizes, signature.counts
         batch_slices, tiles = sizes[HEAD] // slice_heads, bl.ceil_div(sizes[plan.owner], plan.config.rows)
         slices = sizes[BATCH] * batch_slices
-        fitting = _RASTER_GROUP_BYTES // (sizes[plan.streamed_axis] * _streamed_bytes(plan))
+        room = int(_RASTER_GROUP_L2_SHARE * plan.target.l2_bytes)
+        fitting = room // (sizes[plan.streamed_axis] * _streamed_bytes(plan))
         numbers = group, slice_heads, batch_slices, tiles, bl.maximum(bl.minimum(fitting, slices), 1)
         grid = Grid(signature.extents, *(module.parameter(each.cast(bl.u32)) for each in numbers))
         blocks = slices * tiles

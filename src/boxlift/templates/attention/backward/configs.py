@@ -7,7 +7,7 @@ from itertools import islice, product
 from boxlift.core.elements import Element
 from boxlift.core.integers import alignment_of, ceil_div
 from boxlift.fusion.sizes import hint
-from boxlift.target import H100, Target
+from boxlift.target import Target
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
 from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.attention.problem import BATCH, HEAD, KEY, AttentionProblem
@@ -117,11 +117,11 @@ def ranked_configs(
     return sorted(configs, key=demerits)
 
 
-def heads_per_slice(problem: AttentionProblem) -> int:
+def heads_per_slice(problem: AttentionProblem, target: Target) -> int:
     """How many query heads one block sums dK and dV over: the whole group, if the chip is then still full."""
     batches, heads, keys = (hint(problem.shape[axis]) for axis in (BATCH, HEAD, KEY))
     blocks, group = batches * heads * ceil_div(keys, _SHAPES[0][0]), problem.group
-    most = min(hint(group), blocks // (_MIN_WAVES * H100.multiprocessors))
+    most = min(hint(group), blocks // (_MIN_WAVES * target.multiprocessors))
     return next((count for count in range(most, 1, -1) if group % count == 0), 1)
 
 

@@ -20,6 +20,7 @@ from boxlift.templates.attention.backward.match import (
     AttentionBackwardNest,
     CapturedGradient,
 )
+from boxlift.templates.attention.block_masks import BlockMaskPlan, plan_block_mask
 from boxlift.templates.attention.mods import ModPlan, plan_mod
 from boxlift.templates.attention.problem import AXES, FIRST_CAPTURED, KEY, QUERY, Causal, Mod
 from boxlift.templates.attention.transfers import by_pointer, by_tma, padded_width, transfers_in
@@ -41,14 +42,6 @@ class Operands(NamedTuple, Generic[T]):
     score_mod: tuple[T, ...]
     mask_mod: tuple[T, ...]
     captured: tuple[T, ...]
-
-
-@dataclass(frozen=True)
-class BlocksPlan:
-    owned: int
-    streamed: int
-    """The size of the mask's blocks along each of those axes."""
-    lists: tuple[Transfer, ...]
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,7 @@ class BackwardPlan:
     causal: Causal | None
     score_mod: ModPlan | None
     mask_mod: ModPlan | None
-    blocks: BlocksPlan | None
+    blocks: BlockMaskPlan | None
     captured: tuple[CapturedPlan, ...]
     target: Target
 
@@ -151,10 +144,10 @@ class _Pass:
         captured = {i: each for i, each in enumerate(op.captured) if each.role in results and owner == KEY}
         self._captured = list(captured.values())
         self._score_mod = problem.score_mod and _with_derivatives(problem.score_mod, list(captured))
-        self._block_size = None
+        block_size = None
         if self._blocks:
             sizes = self._blocks.keys, self._blocks.queries
-            self._block_size = sizes if owner == KEY else sizes[::-1]
+            block_size = sizes if owner == KEY else sizes[::-1]
         work = Workload(
             (padded_width(problem.k), padded_width(problem.v)),
             tuple(self._stores),
@@ -162,7 +155,7 @@ class _Pass:
             _mod_tiles(self._score_mod, self._captured) + (owner == KEY) / 2,
             sum(not {QUERY, KEY} <= set(_moving_axes(each)) for each in self._captured),
         )
-        self.configs = ranked_configs(work, self._block_size, target)
+        self.configs = ranked_configs(work, block_size, target)
         if not self.configs:
             raise Refused(nest.name, "too many captured tensors need gradients")
 
@@ -175,10 +168,7 @@ class _Pass:
         statistics = [
             by_pointer(view, reason="one number for each query") for view in (op.log_sum_exp, op.delta)
         ]
-        lists = [
-            by_pointer(view, reason="one number for each step")
-            for view in (self._blocks.views if self._blocks else ())
-        ]
+        block_mask, lists = plan_block_mask(self._blocks)
         stores = [
             by_tma(view, config.rows, is_store=True, parts=owned_parts[i]) for i, view in self._stores.items()
         ]
@@ -201,7 +191,7 @@ class _Pass:
             problem.causal,
             score_mod,
             mask_mod,
-            BlocksPlan(*self._block_size, transfers_in(lists)) if self._block_size else None,
+            block_mask,
             tuple(each for each, _ in captured),
             self._target,
         )

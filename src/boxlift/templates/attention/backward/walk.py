@@ -91,8 +91,8 @@ class Walk:
     def _listed_steps(self, head: bl.Value) -> Iterator[Step]:
         plan, blocks = self._plan, self._plan.blocks
         assert blocks is not None
-        size, length = blocks.streamed, self.extents[plan.streamed_axis]
-        for row, owned in self._block_rows(blocks.owned):
+        size, length = blocks.size(plan.streamed_axis), self.extents[plan.streamed_axis]
+        for row, owned in self._block_rows(blocks.size(plan.owner)):
             at = [depending_on(head, each) for each in (self.batch, head, row)]
             partials, *fulls = (uniform(element_at(counts, at).cast(bl.i32)) for counts in self._lists[::2])
             for entry in bl.loop(sum(fulls, partials)):
