@@ -87,6 +87,16 @@ def test_the_driver_receives_the_geometry_and_every_parameter(cuda):
 
 
 @on_stand_in
+def test_a_launch_is_dependent_only_where_a_graph_can_hold_it(cuda):
+    cuda.runs_kernels = False
+    for cuda.version in (12020, 12030):
+        Launcher(replace(scale_program(), dependent=True), scale_arguments(ROWS, COLUMNS))(
+            driver(), addresses()
+        )
+    assert [launch.dependent for launch in cuda.launches] == [False, True]
+
+
+@on_stand_in
 def test_every_field_of_a_map_reaches_the_driver(cuda):
     maps = [
         TiledMap(Box(MapDataType.F64, (2,)), 16, (2**31,), ()),

@@ -30,6 +30,7 @@ class DecodedLaunch:
     block: tuple[int, ...]
     cluster: tuple[int, ...] | None
     shared: int
+    dependent: bool
     parameters: tuple[bytes | TiledMap, ...]
     """The bytes of each `.param`, or for a tensor map the arguments that it was encoded from."""
     ptx: str = field(repr=False)
@@ -107,7 +108,8 @@ class StandInDriver(StandIn):
         values = tuple(
             self.maps[int(data.split()[-1])] if MAP_TAG in data else data for data in launch.parameters
         )
-        module, geometry = launch.function.module, (launch.grid, launch.block, launch.cluster, launch.shared)
+        module = launch.function.module
+        geometry = launch.grid, launch.block, launch.cluster, launch.shared, launch.dependent
         place = module.context.device, self._stream_handles.get(stream, stream)
         self.launches.append(DecodedLaunch(launch.function.name, *place, *geometry, values, module.ptx))
         if self.runs_kernels:

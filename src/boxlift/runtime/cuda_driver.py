@@ -25,6 +25,10 @@ from boxlift.target.swizzle import SWIZZLE_SPANS
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LARGE_TENSOR_BYTE, _LARGE_TENSOR_BIT = divmod(85, 8)
 
+# A CUDA graph holds a dependent launch as edge data, which came with CUDA 12.3. Under an older driver the
+# kernel is launched plainly, and its `griddepcontrol.wait` has nothing to wait for.
+_EDGE_DATA_VERSION = 12030
+
 
 class CudaDriver:
     """Queues launches on one GPU, in its primary context, which is also torch's.
@@ -91,6 +95,8 @@ class CudaDriver:
     def load(self, ptx: str, entry: str, geometry: Geometry, slots: Sequence[Slot]) -> Start:
         function = self._device.function(ptx, entry)
         self._device.in_context(self._opt_in, (function, entry, geometry))
+        if geometry.dependent and self._device.call("cuDriverGetVersion") < _EDGE_DATA_VERSION:
+            geometry = replace(geometry, dependent=False)
         return _PreparedLaunch(self, function, entry, geometry, slots).start
 
     def _opt_in(self, function: Function, entry: str, geometry: Geometry) -> None:
