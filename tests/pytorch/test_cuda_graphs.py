@@ -170,6 +170,15 @@ def test_a_returned_view_keeps_its_offset(device, replays, caplog):
     assert caplog.text.count("storage offset") == 1
 
 
+@pytest.mark.parametrize("part", [slice(0, 8), slice(0, 16, 2), slice(4, 12), slice(0, 16)], ids=str)
+def test_as_strided_reads_the_storage_around_an_input(part, device, replays):
+    compiled = captured(lambda x: x.as_strided((4, 4), (4, 1), 0) + 1)
+    for step in range(STEPS):
+        data = torch.arange(16.0, device=device) + step
+        assert torch.equal(compiled(data[part]), data.view(4, 4) + 1)
+    assert bool(replays()) == (part == slice(0, 16))
+
+
 def test_a_number_on_the_host_is_never_replayed_with_an_old_value(trees_beside_a_host, monkeypatch, caplog):
     monkeypatch.setattr(cuda_graphs, "MAX_SCALARS", 3)
     compiled, x = captured(lambda x, rate: (x * rate, rate * 2)), torch.empty(8, device="meta")

@@ -49,6 +49,11 @@ def plan_capture(
     updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
     updated = {storage_owner(update) for update in updates}
     shown = set(map(storage_owner, _showing_offsets(module.graph)))
+    addressed = {
+        storage_owner(node.all_input_nodes[0])
+        for node in module.graph.nodes
+        if (op_name(node) or "").startswith("as_strided")
+    }
     results_on_card = [
         i for i, each in enumerate(results) if each is not None and not _is_on_host(each, card)
     ]
@@ -63,6 +68,7 @@ def plan_capture(
         frozenset(static),
         updated=[i for i in on_card if inputs[i] in updated],
         offset_shown=[i for i in on_card if inputs[i] in shown and i not in static],
+        storage_read=[i for i in on_card if inputs[i] in addressed and i not in static],
         results_on_card=results_on_card,
         stack_traces=[results[i].stack_trace for i in results_on_card],
         placeholders=describe_inputs([inputs[i] for i in on_card]),
@@ -162,10 +168,10 @@ def _kinds_of_inputs(inputs: list[fx.Node], card: torch.device) -> tuple[list[in
 
 
 def _showing_offsets(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The user's results, from which AOTAutograd may read an offset, and what ops address by one."""
+    """The user's results, from which AOTAutograd may read an offset, and what ops ask for one."""
     for node, position in zip(_results(graph), output_positions(graph), strict=True):
         if node is not None and position is not None:
             yield node
     for node in graph.nodes:
-        if (op_name(node) or "").startswith(("as_strided", "sym_storage_offset")):
+        if op_name(node) == "sym_storage_offset":
             yield node.all_input_nodes[0]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from boxlift.pytorch._compat import active_fake_mode, in_forward_ad
+from boxlift.pytorch._compat import active_fake_mode, in_forward_ad, is_non_overlapping_and_dense_or_false
 from boxlift.pytorch._compat import cuda_graphs as trees
 from boxlift.pytorch._compat.cuda_graphs import Boxed
 from boxlift.runtime import Log, record
@@ -41,6 +41,8 @@ class Capture:
     updated: Sequence[int]
     offset_shown: Sequence[int]
     """The inputs whose storage offset shows in a result. A copy would lose it."""
+    storage_read: Sequence[int]
+    """The inputs that an op addresses through their storage. A copy holds only their elements."""
     results_on_card: Sequence[int]
     stack_traces: Sequence[str | None]
     """For each of `results_on_card`. The error for reading it after the next replay quotes this."""
@@ -83,6 +85,8 @@ class CudaGraphs:
             return self._refuse("its stream is already being captured, or torch has no tree for its thread")
         if any(arguments[position].storage_offset() for position in capture.offset_shown):
             return self._refuse("a result shows the storage offset of an input that would be copied")
+        if not all(_fills_storage(arguments[position]) for position in capture.storage_read):
+            return self._refuse("an op may read the storage around an input that would be copied")
         sizes = tree, *(arguments[position] for position in capture.sizes)
         if (by_scalars := self._functions.get(sizes)) is None:
             if len(self._functions) >= MAX_SIZES:
@@ -100,6 +104,12 @@ class CudaGraphs:
             self._logged.add(reason)
             log_uncaptured(reason)
         return None
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes and is_non_overlapping_and_dense_or_false(
+        tensor
+    )
 
 
 def _exact(scalar: Any) -> str:
