@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 from boxlift.core.elements import Element
 from boxlift.core.integers import ceil_div
 from boxlift.fusion.fast_math import with_fast_math
 from boxlift.fusion.sizes import DynamicSize, hint
-from boxlift.target import Target
+from boxlift.target import H100, Target
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
-from boxlift.target.limits import MAX_BOX_DIM, TMA_UNIT_BYTES
+from boxlift.target.limits import MAX_BOX_DIM
 from boxlift.target.occupancy import RESERVED_SHARED_BYTES
+from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.matmul.form import Ragged
 from boxlift.templates.matmul.problem import MatmulProblem
 from boxlift.templates.matmul.transfers import SUBTILE_COLUMNS, TILE_K_BYTES, Slot, epilogue_tensor
@@ -27,10 +29,14 @@ FEW_ROWS = 32
 _COLUMNS = (256, 128, 64, 32, 16, 8)
 _MAX_ACCUMULATOR_REGISTERS = 128
 _ENOUGH_STAGES = 4
-_MIN_LARGE_BYTES = 256 * 1024
-"""A matmul with no larger operand is over before splitting it, or narrower tiles, could pay."""
+_MIN_ROW_BYTES = min(filter(None, SWIZZLE_SPANS))
+"""A box of A or B is one span of its swizzle wide."""
+_MIN_BOX_BYTES = 1024
+"""The least of B that a block loads: 8 columns of 128 bytes, or with N contiguous, 16 columns of 64 bytes."""
+_MIN_LARGE_BYTES = math.ceil(MIN_FILL * H100.multiprocessors) * _MIN_BOX_BYTES
+"""A matmul with no larger operand has too few such boxes to fill the chip, and is not spread."""
 _MIN_STEPS_TO_FILL, _MIN_STEPS_TO_FILL_BY_TWO_KERNELS = 8, 16
-_MIN_SPLIT_STEPS = 2
+"""The K from which on a matmul that is not skinny is spread, whatever the estimate of its time says."""
 _MAX_SPLIT_WAVES = 4
 _CLUSTER_SPLITS = range(2, 9)
 _MAX_EXCHANGED_BYTES = 56 * 1024
@@ -67,6 +73,8 @@ class MatmulConfig:
     """The blocks of a cluster that each take a part of K, and send their sums to the first of them."""
     splits: int = 1
     """The parts of K whose sums go through global memory to a second kernel, which does the epilogue."""
+    step_bytes: int = TILE_K_BYTES
+    """The extent of K in one stage."""
     max_subtile_columns: int = SUBTILE_COLUMNS
     """An epilogue that reduces along N needs all of the tile's columns at once."""
     stages: int = 0
@@ -111,9 +119,14 @@ class MatmulConfig:
 
 def is_large(problems: Sequence[MatmulProblem]) -> bool:
     """Whether the operands of a launch are large enough for the choice of a kernel to matter."""
-    lines = sum(max(hint(each.nest.shape[axis]) for axis in (each.m, each.n)) for each in problems)
-    first = problems[0]
-    return lines * hint(first.nest.shape[first.k]) * first.a[0].element_bytes >= _MIN_LARGE_BYTES
+    shapes = ([*map(hint, each.nest.shape)] for each in problems)
+    elements = sum(math.prod(batches) * max(m, n) * k for *batches, m, n, k in shapes)
+    return elements * problems[0].a[0].element_bytes >= _MIN_LARGE_BYTES
+
+
+def is_skinny(sizes: Iterable[Sequence[int]]) -> bool:
+    """Whether one wgmma's rows cover the M or the N of each of these pairs."""
+    return all(min(pair) <= WGMMA_ROWS for pair in sizes)
 
 
 def tuned_shape(problem: MatmulProblem, *, large: bool) -> list[int]:
@@ -133,16 +146,22 @@ def tuned_shape(problem: MatmulProblem, *, large: bool) -> list[int]:
 
 def ranked_configs(problems: Sequence[MatmulProblem], target: Target) -> list[MatmulConfig]:
     """Every config that fits the matmuls of one launch, the likeliest to be fast first."""
-    search = _Search(problems, target)
-    ranked = sorted(search.configs(), key=search.cycles)
-    first = next(filter(search.fills, ranked), None)
-    return sorted(ranked, key=lambda each: each is not first)
+    return _Search(problems, target).ranked()
 
 
-def launches_to_fill(problems: Sequence[MatmulProblem], target: Target) -> float:
-    """1 if some config fills the chip, 2 if that takes a second kernel, and infinity if none fills it."""
+class Estimate(NamedTuple):
+    """What the first of the ranked configs achieves."""
+
+    fills: bool
+    launches: int
+    cycles: float
+
+
+def estimate(problems: Sequence[MatmulProblem], target: Target) -> Estimate:
     search = _Search(problems, target)
-    return min((1 + (each.splits > 1) for each in filter(search.fills, search.configs())), default=math.inf)
+    if (first := next(iter(search.ranked()), None)) is None:
+        return Estimate(False, 0, math.inf)
+    return Estimate(search.fills(first), 1 + (first.splits > 1), search.cycles(first))
 
 
 def fits(problems: Sequence[MatmulProblem], target: Target) -> bool:
@@ -159,7 +178,9 @@ class _Search:
         self._shapes = [tuned_shape(each, large=self._is_large) for each in problems]
         *batches, _, _, k = self._shapes[0]
         k = ceil_div(k, batches[0]) if self._form.ragged is Ragged.K else k
-        self.steps = ceil_div(k * self._first.a[0].element_bytes, TILE_K_BYTES)
+        self._k_bytes = k * self._first.a[0].element_bytes
+        self._is_skinny = self._is_large and is_skinny(shape[-3:-1] for shape in self._shapes)
+        self._b_is_k_major = self._first.b[0].axes[-1] == self._first.k
         costs = (with_fast_math(each.nest.expression).cost for each in problems)
         self._arithmetic = max(costs) * WGMMA_ROWS / WARPGROUP_THREADS
         self._sums = len(self._first.a) * len(self._first.b)
@@ -171,27 +192,34 @@ class _Search:
                 if staged := self._with_stages(config):
                     yield staged
 
+    def ranked(self) -> list[MatmulConfig]:
+        ranked = sorted(self.configs(), key=self.cycles)
+        first = next(filter(self.fills, ranked), None)
+        return sorted(ranked, key=lambda each: each is not first)
+
+    def steps(self, config: MatmulConfig) -> int:
+        return ceil_div(self._k_bytes, config.step_bytes)
+
     def blocks(self, config: MatmulConfig) -> int:
         """The blocks that would have work, on a chip with SMs for all."""
         return self._tiles(config) * config.splits * config.cluster_blocks
 
     def fills(self, config: MatmulConfig) -> bool:
-        """Whether it gives work to most of the SMs, and K is long enough for that to be worth its price."""
+        """Whether it gives work to most of the SMs, in a matmul that is skinny or has a long K."""
         least_steps = _MIN_STEPS_TO_FILL if config.splits == 1 else _MIN_STEPS_TO_FILL_BY_TWO_KERNELS
-        return self.steps >= least_steps and self.blocks(config) >= MIN_FILL * self._target.multiprocessors
+        is_spread = self._is_skinny or self.steps(config) >= least_steps
+        return is_spread and self.blocks(config) >= MIN_FILL * self._target.multiprocessors
 
     def cycles(self, config: MatmulConfig) -> float:
-        height, width = self._extents(config)
-        fmas = height * width * (TILE_K_BYTES // Element.F16.bytes)
+        (height, width), step_bytes = self._extents(config), config.step_bytes
+        fmas = height * width * (step_bytes // Element.F16.bytes)
         # A stage is written once and read about once.
-        multiplying = max(
-            fmas / _FMAS_PER_CYCLE, 2 * (height + width) * TILE_K_BYTES / _SHARED_BYTES_PER_CYCLE
-        )
+        multiplying = max(fmas / _FMAS_PER_CYCLE, 2 * (height + width) * step_bytes / _SHARED_BYTES_PER_CYCLE)
         if self._form.promotes and config.consumers == 1:
             multiplying += height * width / WARPGROUP_THREADS
-        loading = (height + width / config.cluster) * TILE_K_BYTES / _L2_BYTES_PER_CYCLE
+        loading = (height + width / config.cluster) * step_bytes / _L2_BYTES_PER_CYCLE
         step = max(_overlapped(multiplying, loading), _LOAD_LATENCY_CYCLES / (config.stages - 1))
-        main_loop = step * ceil_div(self.steps, config.splits * config.cluster_splits)
+        main_loop = step * ceil_div(self.steps(config), config.splits * config.cluster_splits)
         waves = ceil_div(self.blocks(config) // config.cluster, config.resident_clusters(self._target))
         # The warps of a warpgroup have a scheduler each, which two warpgroups must share.
         per_column = _EPILOGUE_CYCLES_PER_COLUMN * config.warpgroup_rows + self._arithmetic * config.rows
@@ -202,7 +230,7 @@ class _Search:
             total = main_loop + epilogue + (waves - 1) * max(main_loop, (main_loop + epilogue) / 2)
         chip_bytes_per_cycle = _MEMORY_BYTES_PER_CYCLE * self._target.multiprocessors
         lines = sum(math.prod(batches) * (m + n) for *batches, m, n, _ in self._shapes)
-        total = _overlapped(total, lines * self.steps * TILE_K_BYTES / chip_bytes_per_cycle)
+        total = _overlapped(total, lines * self._k_bytes / chip_bytes_per_cycle)
         if config.splits > 1:
             sums = sum(math.prod(shape[:-1]) for shape in self._shapes) * self._sums * config.splits
             # The partial sums are written, and then read.
@@ -233,13 +261,11 @@ class _Search:
 
     def _may_be_narrow(self, config: MatmulConfig) -> bool:
         """Whether a tile that is narrower than a subtile can be copied, and could be of use."""
-        for problem, (*_, n, _) in zip(self._problems, self._shapes, strict=True):
-            by_tma = (each for each in problem.epilogue if not problem.why_not_tma(each))
-            rows = (config.columns * each.element_bytes for each in by_tma if each.axes[-1] == problem.n)
-            if problem.b[0].axes[-1] != problem.k or any(size < TMA_UNIT_BYTES for size in rows):
-                return False
-            # With few columns one tile takes them all, so that the other operand is read only once.
-            if n > config.columns and (n <= FEW_ROWS or not self._is_large):
+        if not self._b_is_k_major and config.columns * self._first.b[0].element_bytes < _MIN_ROW_BYTES:
+            return False
+        for *_, m, n, _ in self._shapes:
+            # With few columns one tile takes them all, so that a longer A is read only once.
+            if n > config.columns and (not self._is_large or (n <= FEW_ROWS and n < m)):
                 return False
         return not config.ping_pong
 
@@ -249,7 +275,14 @@ class _Search:
         can_split = not (self._form.groups or self._form.row_block or config.ping_pong)
         if not self._is_large or not can_split or tiles >= 2 * resident:
             return
-        most = self.steps // _MIN_SPLIT_STEPS
+        if (
+            self._is_skinny
+            and config.columns * config.step_bytes == 2 * _MIN_BOX_BYTES
+            and not self._b_is_k_major
+        ):
+            # The rows of B's box cannot get shorter, so the smallest box has fewer of them.
+            yield from self._split(replace(config, step_bytes=config.step_bytes // 2))
+        most = self.steps(config)
         counts = {min(waves * resident // tiles, most) for waves in range(1, _MAX_SPLIT_WAVES + 1)}
         yield from (replace(config, splits=count) for count in sorted(counts) if count > 1)
         for count in _CLUSTER_SPLITS if config.consumers == config.cluster == 1 else ():
@@ -260,7 +293,7 @@ class _Search:
 
     def _with_stages(self, config: MatmulConfig) -> MatmulConfig | None:
         """Divides shared memory. The epilogue gets more than the least only once the ring is deep enough."""
-        room, stage_bytes = self._target.tile_space_bytes, sum(self._extents(config)) * TILE_K_BYTES
+        room, stage_bytes = self._target.tile_space_bytes, sum(self._extents(config)) * config.step_bytes
         if config.cluster_splits > 1:
             # A cluster must lie within one GPC. All are resident at once only if two blocks can share an SM.
             overhead = self._target.max_shared_bytes - room + RESERVED_SHARED_BYTES

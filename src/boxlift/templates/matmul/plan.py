@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from boxlift.core.integers import minimum
 from boxlift.fusion.expression import ScalarExpr
@@ -12,8 +13,9 @@ from boxlift.target.fragments import WARPGROUP_THREADS
 from boxlift.templates.matmul.configs import (
     FEW_ROWS,
     MatmulConfig,
+    estimate,
     is_large,
-    launches_to_fill,
+    is_skinny,
     ranked_configs,
     tuned_shape,
 )
@@ -87,7 +89,7 @@ class TunableMatmul:
         chosen, problems, totals = self._configs[config], self._problems, []
         if chosen.splits > 1:
             split = [split_along_k(each, chosen.splits) for each in problems]
-            problems, totals = [partial for partial, _ in split], [total for _, total in split]
+            problems, totals = [parts for parts, _ in split], [total for _, total in split]
         # The kernel takes the number of splits at run time.
         matmul = plan_matmul(problems, replace(chosen, splits=1), self._options.target)
         return [matmul, *(TunableStage(totals, self._options).launches(0) if totals else [])]
@@ -101,19 +103,22 @@ def prepared(nests: Sequence[MatmulNest], target: Target) -> list[MatmulProblem]
     if first.form.groups or first.form.row_block:
         return problems
 
-    def have_few_rows(launch: Sequence[MatmulProblem]) -> bool:
-        sizes = (tuned_shape(each, large=large)[-3:-1] for each in launch)
-        is_k_major = all(each.a[0].axes[-1] == each.k for each in launch)
-        return large and is_k_major and all(m <= FEW_ROWS and m < n for m, n in sizes)
-
     if len(first.a) > 1:
         # Several operands fit side by side more freely as B, so that is where they start.
         problems = [each.swapped() for each in problems]
-    if not have_few_rows(problems):
+    if not large:
         return problems
-    # Swapped, each tile takes 64 of N. If that leaves too few tiles, narrower ones may serve without a swap.
-    swapped = [each.swapped() for each in problems]
-    return min(swapped, problems, key=lambda each: launches_to_fill(each, target))
+    sizes = [tuned_shape(each, large=True)[-3:-1] for each in problems]
+    if not is_skinny(sizes):
+        return problems
+    ways = [problems, [each.swapped() for each in problems]]
+    if all(m <= FEW_ROWS and m < n for m, n in sizes):
+        ways.reverse()
+    # The long axis is usually M, of which each tile takes 64. As N it can be cut into narrower tiles.
+    if (usual := estimate(ways[0], target)).fills and usual.launches == 1:
+        return ways[0]
+    other = estimate(ways[1], target)
+    return ways[other.fills and (not usual.fills or other.cycles < usual.cycles)]
 
 
 def plan_matmul(problems: Sequence[MatmulProblem], config: MatmulConfig, target: Target) -> LaunchPlan:
@@ -135,8 +140,9 @@ def plan_matmul(problems: Sequence[MatmulProblem], config: MatmulConfig, target:
 def _plan_problem(
     problem: MatmulProblem, config: MatmulConfig, evictions: tuple[Eviction | None, Eviction | None]
 ) -> tuple[ProblemPlan, tuple[Argument, ...]]:
-    a = [main_operand(problem, each, problem.m, config.rows, 1) for each in problem.a]
-    b = [main_operand(problem, each, problem.n, config.columns, config.cluster) for each in problem.b]
+    operand = partial(main_operand, problem, step_bytes=config.step_bytes)
+    a = [operand(each, problem.m, config.rows) for each in problem.a]
+    b = [operand(each, problem.n, config.columns, shares=config.cluster) for each in problem.b]
     tables = [table(view, is_along_n=side == 1) for side, view in enumerate(problem.form.tables)]
     used = problem.epilogue_operands
     tensors = (epilogue_tensor(problem, access, config.subtile_columns) for access in problem.epilogue)

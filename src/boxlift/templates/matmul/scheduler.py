@@ -10,7 +10,6 @@ from boxlift.language.module import Module
 from boxlift.target.limits import TMA_UNIT_BYTES
 from boxlift.templates.matmul.form import Ragged
 from boxlift.templates.matmul.plan import MatmulPlan, ProblemPlan
-from boxlift.templates.matmul.transfers import TILE_K_BYTES
 from boxlift.templates.operands import Route
 from boxlift.templates.signature import Parameter, Signature, Strided, declare
 
@@ -25,6 +24,8 @@ class Problem:
 
     plan: ProblemPlan
     signature: Signature
+    depth: int
+    """The elements of K in one step."""
     tile_counts: tuple[bl.Value, ...]
     """The tiles along each batch axis, along M and along N."""
     tiles: bl.Value
@@ -37,23 +38,20 @@ class Problem:
         signature, config = declare(module, plan.batch_axes + 3, 1, plan.arguments), launch.config
         *batches, m, n, k = signature.sizes
         counts = *batches, bl.ceil_div(m, config.rows * config.cluster), bl.ceil_div(n, config.columns)
+        depth = config.step_bytes // plan.a[0].element.bytes
         return cls(
             plan,
             signature,
+            depth,
             tile_counts=tuple(module.parameter(count.cast(bl.u32)) for count in counts),
             tiles=module.parameter(math.prod(counts[1:], start=counts[0]).cast(bl.i32)),
-            steps=module.parameter(bl.ceil_div(k, TILE_K_BYTES // plan.a[0].element.bytes).cast(bl.i32)),
+            steps=module.parameter(bl.ceil_div(k, depth).cast(bl.i32)),
         )
 
     @property
     def axes(self) -> range:
         """M, N and K."""
         return range(self.plan.batch_axes, self.plan.batch_axes + 3)
-
-    @property
-    def depth(self) -> int:
-        """The elements of K in one step."""
-        return TILE_K_BYTES // self.plan.a[0].element.bytes
 
     @property
     def window(self) -> bl.Value:

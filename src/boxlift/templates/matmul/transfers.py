@@ -9,7 +9,7 @@ from boxlift.fusion.buffers import View
 from boxlift.fusion.sizes import divisibility
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
-from boxlift.target.limits import TMA_SHARED_ALIGNMENT_BYTES
+from boxlift.target.limits import TMA_SHARED_ALIGNMENT_BYTES, TMA_UNIT_BYTES
 from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.accesses import Access
 from boxlift.templates.matmul.form import Ragged
@@ -17,7 +17,7 @@ from boxlift.templates.matmul.problem import MatmulProblem
 from boxlift.templates.operands import Argument, Pointer, Route, TensorMapPlan, Transfer, boxed_layout
 
 TILE_K_BYTES = max(SWIZZLE_SPANS)
-"""The extent of K in one stage: a row of the widest swizzle."""
+"""The usual extent of K in one stage: a row of the widest swizzle."""
 SUBTILE_COLUMNS = 64
 """The epilogue works on subtiles of at most this width, so one is stored while the next is computed."""
 _L2_PROMOTION_BYTES = 128
@@ -38,13 +38,16 @@ class Slot(NamedTuple):
         return cls(transfer.swizzle, size, is_store)
 
 
-def main_operand(problem: MatmulProblem, access: Access, outer: int, extent: int, shares: int) -> Argument:
+def main_operand(
+    problem: MatmulProblem, access: Access, outer: int, extent: int, *, step_bytes: int, shares: int = 1
+) -> Argument:
     """A or B. Each of the `shares` blocks of a cluster loads an equal part of the `outer` axis."""
     major = {problem.m: "M", problem.n: "N", problem.k: "K"}[access.axes[-1]]
-    tile = {outer: extent, problem.k: TILE_K_BYTES // access.element_bytes}
+    tile = {outer: extent, problem.k: step_bytes // access.element_bytes}
     if problem.form.ragged is Ragged.K:
         access = _as_windows(access, problem.k, tile[problem.k])
-    transfer = _by_tma(access, tile, tile | {outer: extent // shares}, TILE_K_BYTES)
+    swizzle = min(TILE_K_BYTES, tile[access.axes[-1]] * access.element_bytes)
+    transfer = _by_tma(access, tile, tile | {outer: extent // shares}, swizzle)
     assert isinstance(transfer.method, TensorMapPlan)
     # The map rounds f32 to tf32, where the tensor cores would truncate it.
     is_f32 = access.view.element is Element.F32
@@ -74,6 +77,8 @@ def epilogue_tensor(problem: MatmulProblem, access: Access, columns: int) -> Arg
             access.is_store and is_rows and columns >= SUBTILE_COLUMNS and problem.form.ragged is not Ragged.M
         )
         return _staged(problem, access, reason, columns) if is_staged else by_pointer(problem, access, reason)
+    if access.axes[-1] == problem.n and columns * access.element_bytes < TMA_UNIT_BYTES:
+        return by_pointer(problem, access, f"a row of the tile has fewer than {TMA_UNIT_BYTES} bytes")
     tile = {problem.m: WGMMA_ROWS, problem.n: columns}
     is_matrix = problem.m in access.axes and problem.n in access.axes
     span = min(TILE_K_BYTES, tile[access.axes[-1]] * access.element_bytes)
