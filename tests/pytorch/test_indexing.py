@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.against_eager import check, compile_with_boxlift, only_launch, run_against_eager
+from support.sweeps import wide
 
 import boxlift
 
@@ -53,6 +54,80 @@ CASES = {
 def test_against_eager(name):
     function, inputs, launches = CASES[name]
     assert len(check(function, *inputs()).launches) == launches
+
+
+def put_by_rows(x, i, v, accumulate=True):
+    return torch.zeros_like(x).index_put((torch.arange(len(x)), i), v, accumulate)
+
+
+def put_apart(x, i, v):
+    first, last = torch.arange(x.shape[0]), torch.arange(x.shape[3]).unsqueeze(1)
+    return torch.ops.aten.index_put(torch.ones_like(x), [first, None, i, last], v, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        pytest.param(
+            lambda x, i, v: torch.ones_like(x).scatter_add(1, i, v) * x,
+            lambda: (rand(9, 5, 2), below(5, 9, 4, 2), rand(9, 6, 2)),
+            id="top-k",
+        ),
+        pytest.param(put_by_rows, lambda: (rand(6, 7, 8), below(14, 6) - 7, rand(6, 8)), id="pooled token"),
+        wide(put_apart, lambda: (rand(3, 4, 5, 6), below(5, 6, 3).int(), rand(3, 4)), id="apart"),
+        wide(lambda *a: put_by_rows(*a, False), lambda: (rand(7, 6).t(), below(7, 1), rand()), id="assigned"),
+        wide(
+            lambda x, i: torch.full_like(x, 3).scatter_(-1, i, 1.5),
+            lambda: (below(9, 5, 9), below(9, 5, 8)),
+            id="one-hot",
+        ),
+        wide(
+            lambda x, i, v: torch.zeros_like(x).scatter(0, i, v),
+            lambda: (rand(3, 9).t().half(), below(9, 3, 3), rand(3, 3).half()),
+            id="the last holds",
+        ),
+        wide(
+            lambda x, i: torch.zeros_like(x).scatter_add(0, i, x),
+            lambda: (rand(7) > 0, below(7, 2)),
+            id="booleans",
+        ),
+    ],
+)
+def test_a_few_indices_for_each_row_of_a_constant_are_comparisons(function, inputs):
+    assert "atom." not in only_launch(check(function, *inputs())).ptx
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        wide(lambda: torch.arange(-1, 4), id="shifted"),
+        wide(lambda: torch.arange(4, -1, -1), id="backwards"),
+        wide(lambda: torch.arange(5).unsqueeze(1), id="across"),
+        wide(lambda: torch.arange(1).expand(5), id="expanded"),
+    ],
+)
+def test_other_ranges_are_not_taken_for_the_rows(rows):
+    def function(x, i):
+        return torch.zeros_like(x).index_put((rows(), i), x[0, 0])
+
+    check(function, rand(5, 7) + 9, below(7, 5))
+
+
+@pytest.mark.parametrize("dynamic", [False, wide(True, id="dynamic")])
+@pytest.mark.parametrize("by_rows", [False, wide(True, id="by rows")])
+def test_the_gradient_of_picked_log_probabilities_is_one_elementwise_kernel(by_rows, dynamic):
+    def function(x, i):
+        x = x.log_softmax(-1)
+        return x[torch.arange(x.shape[0]), i] if by_rows else x.gather(-1, i.unsqueeze(-1)).squeeze(-1)
+
+    compiled = compile_with_boxlift(function, dynamic=dynamic)
+    for rows, classes in [(6, 40), (9, 33)][: 1 + dynamic]:
+        x, i, seed = torch.randn(rows, classes, requires_grad=True), below(classes, rows), rand(rows)
+        found = compiled(x, i)
+        with boxlift.record() as log:
+            ours = torch.autograd.grad(found, x, seed)
+        torch.testing.assert_close(ours, torch.autograd.grad(function(x, i), x, seed))
+        assert only_launch(log).name == "pointwise" and not log.fallbacks
 
 
 def test_embedding_add_and_norm_are_one_kernel_that_loads_whole_vectors():
@@ -118,6 +193,8 @@ BAD = {
     "partly read": (lambda x, i: x[i][:2] + 1, -7),
     "of a constant": (lambda x, i: torch.ones_like(x)[i], 6),
     "in place": (lambda x, i: x.index_fill_(0, i, 1.0), 2**32),
+    "one-hot": (lambda x, i: x.new_zeros(3, 6).scatter(1, i.unsqueeze(1), 1.0), -1),
+    "by rows": (lambda x, i: put_by_rows(x.t()[:3], i, x[0, :3]), -7),
 }
 
 

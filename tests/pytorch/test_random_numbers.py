@@ -1,12 +1,16 @@
 """Random numbers in kernels: the generator, the distributions, and what makes them repeat."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support.against_eager import compile_with_boxlift, only_launch
+from support.against_eager import compile_with_boxlift, layout, only_launch
+from support.sweeps import wide
 from torch.utils.checkpoint import checkpoint
 
 import boxlift
+from boxlift.pytorch.ops import random
 from boxlift.pytorch.ops.philox import philox
 
 
@@ -56,6 +60,57 @@ def test_distributions_and_seeds(device):
     assert ((samples.var(1) / variances - 1).abs() < 0.15).all()
     neighbours = torch.cat([samples, samples.roll(1, 1)]).corrcoef()
     assert (neighbours - torch.eye(len(neighbours))).abs().max() < 0.08
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, wide(torch.float64, id="f64"), wide(torch.half, id="f16")])
+def test_distributions_follow_their_cdfs(dtype, device):
+    def function(x):
+        return (
+            torch.empty_like(x).exponential_(2),
+            torch.empty_like(x).log_normal_(1, 0.5),
+            torch.empty_like(x).cauchy_(3, 2),
+            torch.empty_like(x).geometric_(0.3),
+        )
+
+    cdfs = [
+        lambda x: 1 - (-2 * x).exp(),
+        lambda x: torch.special.ndtr((x.log() - 1) / 0.5),
+        lambda x: 0.5 + ((x - 3) / 2).atan() / math.pi,
+        lambda x: 1 - 0.7**x,
+    ]
+    torch.manual_seed(5)
+    with boxlift.record() as log:
+        results = compile_with_boxlift(function)(torch.empty(8192, dtype=dtype, device=device))
+    assert [fallback.op for fallback in log.fallbacks] == ["aten.randint.low"]
+    for result, cdf in zip(results, cdfs, strict=True):
+        values, counts = result.cpu().double().unique(return_counts=True)
+        # The Kolmogorov-Smirnov distance of a true sample passes this limit once in 1,000 seeds.
+        assert (counts.cumsum(0) / len(result) - cdf(values)).abs().max() < 1.95 / math.sqrt(len(result))
+
+
+@pytest.mark.parametrize("bits", [0, -1])
+def test_an_exponential_is_positive_and_finite_at_the_ends_of_the_generator(bits, monkeypatch):
+    monkeypatch.setattr(random._Draw, "bits", lambda draw: torch.full(draw.shape, bits))
+    for dtype in torch.float16, torch.float32, torch.float64:
+        rule = random.decompositions(lambda _: True)[torch.ops.aten.exponential.default]
+        found = rule(torch.empty(2, dtype=dtype))
+        assert ((found > 0) & found.isfinite()).all()
+
+
+def test_bernoulli_takes_a_tensor_of_probabilities_and_asserts_their_range():
+    def function(p):
+        return torch.bernoulli(p.expand(1024, 4)), torch.empty(1024, 4, dtype=torch.bool).bernoulli_(p)
+
+    compiled, p = compile_with_boxlift(function), torch.tensor([0, 0.1, 0.7, 1])
+    torch.manual_seed(5)
+    with boxlift.record() as log:
+        results = compiled(p)
+    assert [fallback.op for fallback in log.fallbacks] == ["aten.randint.low"]
+    for found, expected in zip(results, function(p), strict=True):
+        assert layout(found) == layout(expected)
+        assert ((found.float().mean(0) - p).abs() <= 4 * (p * (1 - p) / len(found)).sqrt()).all()
+    with pytest.raises(boxlift.KernelFault, match="between 0 and 1"):
+        compiled(p + 0.1)
 
 
 def dropped(x):

@@ -24,6 +24,7 @@ from boxlift.pytorch.ops import (
     eager_checks,
     indexing_decompositions,
     movement_decompositions,
+    one_hot,
     pooling,
     random,
     reduction_decompositions,
@@ -76,6 +77,9 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
     aten.pixel_unshuffle.default: movement_decompositions.pixel_unshuffle,
     aten.repeat.default: movement_decompositions.repeat,
     aten.roll.default: movement_decompositions.roll,
+    aten.scatter.src: one_hot.scatter,
+    aten.scatter.value: one_hot.scatter,
+    aten.scatter_add.default: one_hot.scatter_add,
     aten.tril.default: movement_decompositions.tril,
     aten.triu.default: movement_decompositions.triu,
     aten.aminmax.default: reduction_decompositions.aminmax,
@@ -130,7 +134,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     },
 }
 
-SUPPORTED_OPS = sorted(LOWERED_OPS - {"philox"} | {op.overloadpacket.__name__ for op in DECOMPOSITIONS})
+SUPPORTED_OPS = sorted(
+    LOWERED_OPS - {"philox", "probability"} | {op.overloadpacket.__name__ for op in DECOMPOSITIONS}
+)
 
 _enclosing_op: ContextVar[object] = ContextVar("boxlift_decomposition", default=None)
 

@@ -112,6 +112,7 @@ _MOVE: dict[str, _Function] = {
     "masked_fill": lambda x, mask, value: mask.select(value, x),
     "nan_to_num": numerics.nan_to_num,
     "philox": philox.expression,
+    "probability": philox.asserted_probability,
 }
 
 DEFINITIONS = {

@@ -131,6 +131,8 @@ class IndexingRule:
     op: str
     definition: _Definition
     arguments: Mapping[str, Any]
+    origin: str
+    """The op that a failed assertion names: the one that the user called, before it was decomposed."""
 
     def build(self, bindings: Bindings) -> Derived:
         arguments = {name: bindings.resolve(value) for name, value in self.arguments.items()}
@@ -175,7 +177,7 @@ class IndexingRule:
             if definition.wraps:
                 value = (value < 0).select(value + size, value)
             if definition.is_checked:
-                value = value.asserting((value >= 0) & (value < size), f"{self.op}: index out of range")
+                value = value.asserting((value >= 0) & (value < size), f"{self.origin}: index out of range")
             return value.cast(element)
 
         # A size that changes is an operand, so that it does not change the kernel.
@@ -246,8 +248,9 @@ def indexing_rule(node: fx.Node, element: Element, order: tuple[int, ...]) -> In
         statically_known_true(t.numel() == 0) for each in node.all_input_nodes for t in fake_tensors(each)
     ):
         raise UnsupportedError("it indexes an empty tensor, or has no indices")
+    origin = getattr(getattr(node.meta.get("original_aten"), "overloadpacket", None), "__name__", op)
     if not definition.writes:
-        return IndexingRule(node.name, element, order, op, definition, arguments)
+        return IndexingRule(node.name, element, order, op, definition, arguments, origin)
     values = next(arguments[name] for name in _VALUE_ARGUMENTS if name in arguments)
     if isinstance(values, fx.Node) and not fake_tensors(values):
         raise UnsupportedError("its value is a number that changes between calls")
@@ -255,10 +258,10 @@ def indexing_rule(node: fx.Node, element: Element, order: tuple[int, ...]) -> In
         raise UnsupportedError("it combines elements by something other than a plain sum")
     if _eager_sorts(op, arguments):
         _require_segment_sum(node, element, indices)
-        return SegmentSumRule(node.name, element, order, op, definition, arguments)
+        return SegmentSumRule(node.name, element, order, op, definition, arguments, origin)
     definition = replace(definition, accumulates=definition.accumulates or "reduce" in arguments)
     _require_scatter(definition, element, values, indices)
-    return IndexingRule(node.name, element, order, op, definition, arguments)
+    return IndexingRule(node.name, element, order, op, definition, arguments, origin)
 
 
 def _eager_sorts(op: str, arguments: Mapping[str, Any]) -> bool:

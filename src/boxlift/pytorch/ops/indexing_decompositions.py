@@ -12,10 +12,7 @@ from torch import Tensor
 
 from boxlift.pytorch._compat import Reduction
 from boxlift.pytorch.nodes import aten
-from boxlift.pytorch.ops.annotations import Annotations
-
-_row_sums = Annotations[tuple[int, Tensor]]()
-"""For each one-hot gradient, its axis of classes and its sums along that."""
+from boxlift.pytorch.ops.one_hot import iota, row_sums
 
 
 def widened(x: Tensor) -> Tensor:
@@ -83,15 +80,14 @@ def nll_loss_backward(
     if reduction == Reduction.MEAN.value:
         scale = scale / widened(total_weight)
     values = torch.where(counts, -scale if weight is None else -scale * weights, 0).to(x.dtype)
-    every_class = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.dim() - axis - 1))
-    result = torch.where(every_class == classes, values, 0)
-    _row_sums.set(result, (axis, values))
+    result = torch.where(iota(x, axis) == classes, values, 0)
+    row_sums.set(result, (axis, values))
     return result
 
 
 def log_softmax_backward_data(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """The sum of a one-hot row is known, so the gradient of a cross-entropy needs no reduction."""
-    axis, sums = _row_sums.get(gradient) or (None, None)
+    axis, sums = row_sums.get(gradient) or (None, None)
     if sums is None or axis != dim % gradient.dim():
         sums = widened(gradient).sum(dim, keepdim=True)
     return (widened(gradient) - widened(output).exp() * widened(sums)).to(dtype).contiguous()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from boxlift.pytorch._compat import statically_known_true, traced_node
 from boxlift.pytorch.nodes import aten, example_size, op_name
+from boxlift.pytorch.ops import one_hot
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -68,7 +69,9 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumu
     *skipped, mask = indices
     if value.device != x.device and not value.dim() and mask is not None and mask.dtype != torch.bool:
         return aten.index_put(x, indices, aten.copy(x.new_zeros(()), value), accumulate)
-    if accumulate or value.dim() or mask is None or mask.dtype != torch.bool or mask.device != x.device:
+    if mask is None or mask.dtype != torch.bool:
+        return one_hot.index_put(x, indices, value, accumulate)
+    if accumulate or value.dim() or mask.device != x.device:
         return NotImplemented
     if any(index is not None for index in skipped):
         return NotImplemented

@@ -1,4 +1,4 @@
-"""The counter-based generator Philox2x32-10, as an elementwise op that kernels fuse.
+"""The counter-based generator Philox2x32-10, and the check of a probability, as ops that kernels fuse.
 
 See Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (SC11). One call gives the 64 bits that one
 element needs, with half the multiplications of Philox4x32.
@@ -19,6 +19,7 @@ _MULTIPLIER = 0xD256D193
 _KEY_INCREMENT = 0x9E3779B9
 WORD_BITS = 32
 WORD_MASK = (1 << WORD_BITS) - 1
+_BAD_PROBABILITY = "bernoulli: all elements of p should be between 0 and 1"
 
 
 def expression(counter: Expr, key: Expr) -> Expr:
@@ -50,3 +51,19 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
 @philox.register_fake
 def _(counter: Tensor, key: Tensor) -> Any:
     return torch.empty_like(counter)
+
+
+def asserted_probability(p: Expr) -> Expr:
+    return p.asserting((p >= 0) & (p <= 1), _BAD_PROBABILITY)
+
+
+@torch.library.custom_op(f"{OWN_NAMESPACE}::probability", mutates_args=())
+def probability(p: Tensor) -> Tensor:
+    """A copy of `p`, with the assertion that each element lies in [0, 1]."""
+    torch.ops.aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), _BAD_PROBABILITY)
+    return p.clone()
+
+
+@probability.register_fake
+def _(p: Tensor) -> Any:
+    return torch.empty_like(p)

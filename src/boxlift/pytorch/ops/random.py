@@ -20,7 +20,7 @@ from boxlift.pytorch._compat import (
     traced_node,
 )
 from boxlift.pytorch.nodes import aten, axis_order, fake
-from boxlift.pytorch.ops.philox import WORD_BITS, WORD_MASK, philox
+from boxlift.pytorch.ops.philox import WORD_BITS, WORD_MASK, philox, probability
 
 _INT64 = torch.iinfo(torch.int64)
 _SEED_WORDS = 2
@@ -60,15 +60,25 @@ class _Draw:
         words = self.bits() if self.wide is torch.float64 else self.bits().int()
         return (words & steps - 1).to(self.wide) * (1 / steps)
 
+    def open_uniform(self) -> Tensor:
+        """In (0, 1), and of the type `wide`."""
+        values = 1 - self.uniform() if self.wide is torch.float64 else _above_zero(self.bits())
+        return values.clamp_max(1 - 2.0 ** -_PRECISION[self.wide])
+
     def normal(self) -> Tensor:
         """By the Box-Muller transform, and of the type `wide`."""
         if self.wide is torch.float64:
             radial, angular = 1 - self.uniform(), self.uniform()
         else:
             words = self.bits()
-            radial = ((words & WORD_MASK).float() + 0.5) * 2.0**-WORD_BITS
+            radial = _above_zero(words)
             angular = (words >> WORD_BITS).int().float() * 2.0**-WORD_BITS
         return (-2 * radial.log()).sqrt() * (2 * math.pi * angular).cos()
+
+
+def _above_zero(words: Tensor) -> Tensor:
+    """An f32 in (0, 1] from the low word. Its steps are finest near 0, where a logarithm needs them."""
+    return ((words & WORD_MASK).float() + 0.5) * 2.0**-WORD_BITS
 
 
 def _uniform(draw: _Draw, low: float = 0, high: float = 1) -> Any:
@@ -91,6 +101,39 @@ def _bernoulli(draw: _Draw, p: float = 0.5) -> Any:
     return (draw.uniform() < p).to(draw.dtype) if 0 <= p <= 1 else NotImplemented
 
 
+def _bernoulli_of_tensor(draw: _Draw, p: Tensor) -> Any:
+    if not p.is_floating_point() or p.device != draw.device:
+        return NotImplemented
+    return (draw.uniform() < probability(p).to(draw.wide)).to(draw.dtype)
+
+
+def _exponential(draw: _Draw, rate: float = 1) -> Any:
+    if not draw.dtype.is_floating_point or not rate > 0:
+        return NotImplemented
+    return (draw.open_uniform().log() * (-1 / rate)).to(draw.dtype)
+
+
+def _log_normal(draw: _Draw, mean: float = 1, std: float = 2) -> Any:
+    if not draw.dtype.is_floating_point or not std > 0:
+        return NotImplemented
+    return (draw.normal() * std + mean).exp().to(draw.dtype)
+
+
+def _cauchy(draw: _Draw, median: float = 0, sigma: float = 1) -> Any:
+    if not draw.dtype.is_floating_point or not sigma > 0:
+        return NotImplemented
+    # Nearer to 0 or 1, the rounded angle could lie past the tangent's pole.
+    margin = torch.finfo(draw.wide).eps
+    angle = (draw.uniform().clamp(margin, 1 - margin) - 0.5) * math.pi
+    return (angle.tan() * sigma + median).to(draw.dtype)
+
+
+def _geometric(draw: _Draw, p: float) -> Any:
+    if draw.dtype is torch.bool or not isinstance(p, float) or not 0 < p < 1:
+        return NotImplemented
+    return (draw.open_uniform().log() / math.log1p(-p)).ceil().to(draw.dtype)
+
+
 def _integers(draw: _Draw, low: int, high: int) -> Any:
     """The remainder of 63 bits, whose bias is negligible for a range of up to 32."""
     if draw.dtype is not torch.int64 or not 0 < high - low <= WORD_MASK:
@@ -105,17 +148,28 @@ def _dropout(draw: _Draw, x: Tensor, p: float, train: bool | None) -> Any:
     return x * mask * (1 / (1 - p)), mask
 
 
+def _filling(distribution: Callable[..., Any]) -> Callable[..., Any]:
+    """The function for an op whose first argument gives only the shape."""
+    return lambda draw, _, *parameters: distribution(draw, *parameters)
+
+
 _RULES: dict[OpOverload, tuple[int, Callable[..., Any]]] = {
-    aten.bernoulli.p: (0, lambda draw, _, *rest: _bernoulli(draw, *rest)),
+    aten.bernoulli.p: (0, _filling(_bernoulli)),
+    aten.bernoulli.default: (0, _bernoulli_of_tensor),
+    aten.bernoulli.Tensor: (0, _filling(_bernoulli_of_tensor)),
+    aten.cauchy.default: (0, _filling(_cauchy)),
+    aten.exponential.default: (0, _filling(_exponential)),
+    aten.geometric.default: (0, _filling(_geometric)),
+    aten.log_normal.default: (0, _filling(_log_normal)),
     aten.native_dropout.default: (0, _dropout),
-    aten.normal_functional.default: (0, lambda draw, _, *rest: _normal(draw, *rest)),
-    aten.rand.default: (0, lambda draw, _: _uniform(draw)),
-    aten.rand_like.default: (0, lambda draw, _: _uniform(draw)),
+    aten.normal_functional.default: (0, _filling(_normal)),
+    aten.rand.default: (0, _filling(_uniform)),
+    aten.rand_like.default: (0, _filling(_uniform)),
     aten.randint.default: (1, lambda draw, high, _: _integers(draw, 0, high)),
     aten.randint.low: (2, lambda draw, low, high, _: _integers(draw, low, high)),
-    aten.randn.default: (0, lambda draw, _: _normal(draw)),
-    aten.randn_like.default: (0, lambda draw, _: _normal(draw)),
-    aten.uniform.default: (0, lambda draw, _, *rest: _uniform(draw, *rest)),
+    aten.randn.default: (0, _filling(_normal)),
+    aten.randn_like.default: (0, _filling(_normal)),
+    aten.uniform.default: (0, _filling(_uniform)),
 }
 """For each op, the position of the argument that gives its shape, and a function of its positional ones."""
 
