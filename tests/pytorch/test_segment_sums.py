@@ -37,6 +37,14 @@ def put_in_the_middle(x, indices, values):
     return torch.ops.aten.index_put(x, [None, indices], values, True)
 
 
+def put_at_pairs(x, first, second, values):
+    return x.index_put((first, second), values, accumulate=True)
+
+
+def put_apart(x, first, second, values):
+    return torch.ops.aten.index_put(x, [None, first, None, second], values, True)
+
+
 def put_in_place(x, indices, values):
     x.index_put_((indices,), values, accumulate=True)
 
@@ -79,11 +87,98 @@ def assert_no_atomics(log):
             lambda: (rand(9, 32).to(torch.int8), skewed(9, 300), rand(300, 32).to(torch.int8)),
             id="wrapping bytes",
         ),
+        pytest.param(
+            put_apart,
+            lambda: (rand(2, 5, 3, 4), skewed(5, 6, 1) - 5, skewed(4, 7).int(), rand(7, 2, 3)),
+            id="two indices apart",
+        ),
+        wide(
+            put_at_pairs,
+            lambda: (rand(5, 9, 8), skewed(5, 300), skewed(9, 300) - 9, rand(300, 8)),
+            id="two indices",
+        ),
+        wide(put_at_pairs, lambda: (rand(9, 5).t(), skewed(5, 30), torch.tensor(3), rand(30)), id="elements"),
         wide(put_in_place, lambda: (rand(9, 8), skewed(9, 30), rand(30, 8)), id="in place"),
     ],
 )
 def test_against_eager(function, inputs):
     assert_no_atomics(check(function, *inputs(), exact=False))
+
+
+def summed(values):
+    """The sum by `indices` of what `values` makes of a table, a second tensor of indices, and weights."""
+    return lambda x, indices, others, weights: put(torch.zeros_like(x), indices, values(x, others, weights))
+
+
+def edges(count, columns=8, dtype=torch.float32):
+    return rand(9, columns, dtype=dtype), skewed(9, count), skewed(9, count) - 9, rand(count, 1, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("values", "inputs", "is_fused"),
+    [
+        pytest.param(
+            lambda x, j, w: (x[j] * w + x[0]) * (w > 0), lambda: edges(300, 32), True, id="messages"
+        ),
+        wide(
+            lambda x, j, w: x[j].relu() * x[j[j], :1], lambda: edges(30, 64, torch.bfloat16), True, id="twice"
+        ),
+        wide(lambda x, j, w: x[:, 1:2][j] * x[0], lambda: edges(300, 21, torch.int32), True, id="odd rows"),
+        wide(lambda x, j, w: torch.arange(len(w))[:, None] * x[0], lambda: edges(30), True, id="iota"),
+        wide(lambda x, j, w: x[j] * (x > 0)[j].sum(1, True), lambda: edges(30, 32), True, id="reduction"),
+        wide(lambda x, j, w: w.sum(1, True) * x[0].flip(0), lambda: edges(30), False, id="gathered columns"),
+        wide(lambda x, j, w: torch.cat([x[j], -x[j]], 1)[:, 4:12], lambda: edges(30), False, id="slices"),
+    ],
+)
+def test_values_are_computed_where_they_are_summed(values, inputs, is_fused):
+    tensors = inputs()
+    log = check(summed(values), *tensors)
+    assert_no_atomics(log)
+    stored = {each.name for launch in log.launches for each in launch.accesses if each.role == "store"}
+    assert is_fused == all(name.startswith(("index_put", "sum")) for name in stored)
+
+
+@pytest.mark.parametrize("position", [2, wide(1, id="summed")])
+def test_a_bad_index_of_a_fused_gather_is_an_assertion(position):
+    inputs = edges(30, 32)
+    inputs[position][7] = 2**40
+    with pytest.raises(boxlift.KernelFault, match="index out of range") as caught:
+        compile_with_boxlift(summed(lambda x, j, w: x[j] * w))(*inputs)
+    assert {finding.kind for finding in caught.value.findings} == {"trap"}
+
+
+@pytest.mark.wide
+def test_a_padding_row_does_not_hide_a_bad_index():
+    compiled = compile_with_boxlift(lambda x, i, j: gradient(9, 0)(x[j], i))
+    with pytest.raises(boxlift.KernelFault, match="index out of range"):
+        compiled(rand(9, 32), torch.tensor([1, 0, 2]), torch.tensor([1, 9, 2]))
+
+
+@pytest.mark.wide
+def test_each_index_is_checked_against_its_own_axis():
+    compiled = compile_with_boxlift(put_at_pairs, dynamic=True)
+    for rows, columns in (5, 9), (7, 4):
+        inputs = rand(rows, columns, 8), skewed(rows, 20), skewed(columns, 20), rand(20, 8)
+        assert_no_atomics(run_against_eager(compiled, put_at_pairs, inputs, "cpu"))
+    with pytest.raises(boxlift.KernelFault, match="index out of range"):
+        compiled(inputs[0], inputs[1] * 0, inputs[2] + 1, inputs[3])
+
+
+@pytest.mark.parametrize("dynamic", [False, wide(True, id="dynamic")])
+def test_sums_by_the_same_indices_share_a_sort(dynamic):
+    def function(x, scale, sources, targets):
+        return (x[sources] + x[targets]) * scale[targets, None]
+
+    compiled = compile_with_boxlift(function, dynamic=dynamic)
+    for rows, count in [(9, 40), (12, 50)][: 1 + dynamic]:
+        leaves = rand(rows, 32).requires_grad_(), rand(rows).requires_grad_()
+        indices, seed = (skewed(rows, count), skewed(rows, count)), rand(count, 32)
+        found = compiled(*leaves, *indices)
+        with boxlift.record() as log:
+            ours = torch.autograd.grad(found, leaves, seed)
+        assert all(map(torch.equal, ours, torch.autograd.grad(function(*leaves, *indices), leaves, seed)))
+        names = [launch.name for launch in log.launches]
+        assert (names.count("counting_sort"), names.count("segment_sum")) == (2, 3)
 
 
 def test_sums_are_in_f32_and_in_the_order_of_the_tokens():

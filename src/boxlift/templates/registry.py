@@ -14,8 +14,8 @@ from boxlift.templates.attention.plan import TunableAttention
 from boxlift.templates.matmul.match import MatmulNest
 from boxlift.templates.matmul.plan import TunableMatmul
 from boxlift.templates.matmul.sharing import share_launches
-from boxlift.templates.segment_sum.match import SegmentSumNest
-from boxlift.templates.segment_sum.plan import TunableSegmentSum
+from boxlift.templates.segment_sum.match import SegmentSumNest, TokenSortNest
+from boxlift.templates.segment_sum.plan import TunableSegmentSum, TunableTokenSort
 from boxlift.templates.template import PlanOptions, TunableKernel
 from boxlift.templates.tiled.match import fits
 from boxlift.templates.tiled.plan import TunableStage
@@ -25,6 +25,7 @@ _TEMPLATES: dict[type[TemplateNest], Callable[[Any, PlanOptions], TunableKernel]
     AttentionBackwardNest: TunableAttentionBackward,
     MatmulNest: TunableMatmul,
     SegmentSumNest: TunableSegmentSum,
+    TokenSortNest: TunableTokenSort,
 }
 """The tiled template takes every nest that none of these matches."""
 

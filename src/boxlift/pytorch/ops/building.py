@@ -1,7 +1,7 @@
 """What lowering rules build their buffers from: a call's operands, casts, constants and small expressions."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -29,6 +29,8 @@ class Bindings:
     numbers: Mapping[fx.Node, Number]
     target: Target
     """The chip that the call is planned for."""
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """What one rule has built and later ones may use again, such as a sort, under a key of the rules' own."""
 
     def resolve(self, argument: Any) -> Any:
         """`argument` with views for its tensors and values for its sizes."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ from boxlift.fusion.sizes import DynamicSize
 from boxlift.fusion.template_nest import Refused
 from boxlift.pytorch._compat import statically_known_true
 from boxlift.pytorch.nodes import aten, example_size, fake, fake_tensors, named_arguments, op_name, root
-from boxlift.pytorch.ops.building import Bindings, broadcast_shapes, computed, constant, converted
-from boxlift.pytorch.ops.segment_sums import segment_sum
+from boxlift.pytorch.ops.building import Bindings, broadcast_shapes, cast, computed, constant, converted
+from boxlift.pytorch.ops.segment_sums import SortedTokens, segment_sum, sort_tokens
 from boxlift.templates.segment_sum.match import SegmentSum
 
 _EMBEDDING_GRADIENT = "embedding_dense_backward"
@@ -92,6 +93,11 @@ def _elements(tensor: View, arguments: Mapping[str, Any]) -> _Selection:
 def _with_axes(view: View) -> View:
     """These ops take a tensor without axes as one of a single element."""
     return view if view.shape else view.unsqueeze(0)
+
+
+def _if_dynamic(size: int) -> list[View]:
+    """A size that changes is an operand, so that it does not change the kernel."""
+    return [View(IOTA, Element.I64, (), (), size)] if isinstance(size, DynamicSize) else []
 
 
 @dataclass(frozen=True)
@@ -166,9 +172,7 @@ class IndexingRule:
             return buffer
         return computed(self.name, lambda value: value, [whole(buffer).take(())])
 
-    def _checked(
-        self, index: View, extent: int, element: Element = Element.I64, order: Sequence[int] | None = None
-    ) -> View:
+    def _checked(self, index: View, extent: int) -> View:
         """The index counted from the start of its axis, with the assertion that it lies on the axis."""
         definition = self.definition
 
@@ -178,11 +182,9 @@ class IndexingRule:
                 value = (value < 0).select(value + size, value)
             if definition.is_checked:
                 value = value.asserting((value >= 0) & (value < size), f"{self.origin}: index out of range")
-            return value.cast(element)
+            return value
 
-        # A size that changes is an operand, so that it does not change the kernel.
-        size = [View(IOTA, Element.I64, (), (), extent)] if isinstance(extent, DynamicSize) else []
-        return whole(computed(f"{self.name}_index", check, [index, *size], order))
+        return whole(computed(f"{self.name}_index", check, [index, *_if_dynamic(extent)]))
 
     def _values(self, arguments: Mapping[str, Any], shape: tuple[int, ...]) -> View:
         given: View | Number = next(arguments[name] for name in _VALUE_ARGUMENTS if name in arguments)
@@ -194,33 +196,44 @@ class IndexingRule:
 
 
 class SegmentSumRule(IndexingRule):
-    """A sum by one tensor of indices that sorts them, and so needs no atomics."""
+    """A sum by indices that sorts them, and so needs no atomics."""
 
     def build(self, bindings: Bindings) -> Derived:
         arguments = {name: bindings.resolve(value) for name, value in self.arguments.items()}
         if self.op == _EMBEDDING_GRADIENT:
-            values, index, axis = arguments["grad_output"], arguments["indices"], 0
+            values, indices = arguments["grad_output"], [arguments["indices"]]
             shape = arguments["num_weights"], values.shape[-1]
             base = constant(self.name, 0, self.element).broadcast(shape)
-            if math.prod(values.shape[:-1]) != math.prod(index.shape):
+            axes: Sequence[int | None] = None, len(values.shape) - 1
+            if math.prod(values.shape[:-1]) != math.prod(indices[0].shape):
                 raise Refused(self.name, "its gradient does not have one row for each index")
         else:
             base = _with_axes(next(iter(arguments.values())))
             selection = self.definition.select(base, arguments)
-            values, axis = self._values(arguments, selection.shape), selection.axes.index(None)
-            (index,) = selection.indices
+            values, axes = self._values(arguments, selection.shape), selection.axes
+            token_axes = [loop for loop in range(len(values.shape)) if loop not in axes]
+            indices = [index.broadcast(values.shape).take(token_axes) for index in selection.indices]
         self._require_elements(base.shape, values.shape)
-        buffer = segment_sum(
-            self.name,
-            base,
-            self.order or (0,),
-            axis,
-            self._checked(index, base.shape[axis], Element.I32, range(len(index.shape))),
-            values,
-            padding_row=arguments.get("padding_idx", -1),
-            is_mean=arguments.get("scale_grad_by_freq", False),
-        )
-        return self._with_own_rank(buffer)
+        extents = [size for size, loop in zip(base.shape, axes, strict=True) if loop is None]
+        tokens = self._sorted(bindings, indices, extents, arguments.get("padding_idx", -1))
+        is_mean = arguments.get("scale_grad_by_freq", False)
+        order = self.order or (0,)
+        return self._with_own_rank(segment_sum(self.name, base, order, axes, tokens, values, is_mean=is_mean))
+
+    def _sorted(
+        self, bindings: Bindings, indices: Sequence[View], extents: Sequence[int], padding_row: int
+    ) -> SortedTokens:
+        """Sorts by the row-major number of the row that the indices pick, unless an earlier sum has."""
+        key = SortedTokens, *indices, *extents, self.definition.wraps, padding_row
+        if key not in bindings.shared:
+            row, *others = map(self._checked, indices, extents)
+            for index, extent in zip(others, extents[1:], strict=True):
+                operands = [row, index, *_if_dynamic(extent)]
+                row = whole(computed(row.buffer.name, lambda i, j, size=extent: i * size + j, operands))
+            row = whole(cast(row.buffer.name, row, Element.I32, range(len(row.shape))))
+            bindings.shared[key] = sort_tokens(self.name, row, math.prod(extents), padding_row)
+        tokens: SortedTokens = bindings.shared[key]
+        return tokens
 
 
 def index_checks(result: Derived) -> list[Derived]:
@@ -229,10 +242,11 @@ def index_checks(result: Derived) -> list[Derived]:
     while isinstance(buffer, Computed):
         buffer = sources(buffer)[0].buffer
     if isinstance(buffer, OpResult) and isinstance(buffer.op, SegmentSum):
-        checks = [buffer.op.indices.buffer]
-    else:
-        assert isinstance(buffer, Gathered | Scattered)
-        checks = [index.buffer for index in buffer.indices]
+        rows = buffer.op.sort.indices.buffer
+        assert isinstance(rows, Computed)
+        return [rows]
+    assert isinstance(buffer, Gathered | Scattered)
+    checks = [index.buffer for index in buffer.indices]
     return [check for check in checks if isinstance(check, Computed) and check.expression.asserts]
 
 
@@ -271,18 +285,16 @@ def _eager_sorts(op: str, arguments: Mapping[str, Any]) -> bool:
 
 
 def _require_segment_sum(node: fx.Node, element: Element, indices: Sequence[torch.Tensor]) -> None:
-    if len(indices) > 1:
-        raise UnsupportedError(
-            "it sums in a fixed order, for which a kernel takes only one tensor of indices"
-        )
     if element is Element.BOOL or (element.is_float and element.bytes == 1):
         raise UnsupportedError(f"there is no addition of {element}")
     arguments, table, base = named_arguments(node), fake(node), root(node.all_input_nodes[0])
     is_updated = any(user.target is aten.copy_.default and user.args[0] is base for user in base.users)
     is_large = example_size(table.numel()) * element.bytes > _LARGE_TABLE_BYTES
     if is_updated and is_large and op_name(node) != _EMBEDDING_GRADIENT:
-        axis = arguments["dim"] if "dim" in arguments else [*map(bool, arguments["indices"])].index(True)
-        if example_size(table.shape[axis]) > _SPARSE_ROWS_PER_INDEX * example_size(indices[0].numel()):
+        axes = [arguments["dim"]] if "dim" in arguments else compress(count(), arguments["indices"])
+        rows = math.prod(example_size(table.shape[axis]) for axis in axes)
+        tokens = math.prod(broadcast_shapes([tuple(map(example_size, index.shape)) for index in indices]))
+        if rows > _SPARSE_ROWS_PER_INDEX * tokens:
             raise UnsupportedError("it adds to few rows of a large input, and a kernel would write them all")
 
 

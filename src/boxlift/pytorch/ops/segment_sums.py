@@ -1,43 +1,63 @@
-"""Brings a sum by one tensor of indices into the form that its template takes: rows of matrices."""
+"""Brings a sum by indices into the form that its template takes: rows of matrices."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from boxlift.core.elements import Element
 from boxlift.fusion.buffers import Computed, Derived, OpResult, View, coalesce, dense_strides, packed, whole
 from boxlift.fusion.ops import Op
 from boxlift.pytorch.ops.building import computed
-from boxlift.templates.segment_sum.match import COLUMN, TABLE, SegmentSum
+from boxlift.templates.segment_sum.match import COLUMN, ORDER, SEGMENTS, TABLE, SegmentSum, TokenSort
+
+
+class SortedTokens(NamedTuple):
+    """A sort and its two results."""
+
+    sort: TokenSort
+    order: View
+    segments: View
+
+
+def sort_tokens(name: str, indices: View, rows: int, padding_row: int) -> SortedTokens:
+    """The `indices` are row-major i32s."""
+    tokens = math.prod(indices.shape)
+    sort = TokenSort(name, replace(indices, shape=(tokens,), strides=(1,)), rows, padding_row)
+    order, segments = (
+        whole(OpResult(f"{name}_{role}", Element.I32, (count, 2), (2, 1), sort, role))
+        for role, count in [(ORDER, tokens), (SEGMENTS, rows)]
+    )
+    return SortedTokens(sort, order, segments)
 
 
 def segment_sum(
     name: str,
     base: View,
     order: Sequence[int],
-    axis: int,
-    indices: View,
+    axes: Sequence[int | None],
+    tokens: SortedTokens,
     values: View,
     *,
-    padding_row: int = -1,
     is_mean: bool = False,
 ) -> Derived:
-    """`base` with `values` added along `axis`, as a buffer whose axes lie in `order`.
+    """`base` with `values` added to it, as a buffer whose axes lie in `order`.
 
-    The `indices` are row-major i32s. The values have the axes of `base`, with theirs in place of `axis`.
+    `axes` gives for each axis of `base` the one of `values` that runs along it, or None if an index does.
+    The indexed axes together are the rows, and the other axes of `values` are the tokens.
     """
-    columns = [each for each in order if each != axis]
-    rank = len(values.shape) - len(columns)
-    value_columns = [each if each < axis else each + rank - 1 for each in columns]
+    rows = [axis for axis, loop in enumerate(axes) if loop is None]
+    columns = {axis: loop for axis in order if (loop := axes[axis]) is not None}
+    token_axes = [loop for loop in range(len(values.shape)) if loop not in axes]
     op = SegmentSum(
-        replace(indices, shape=(math.prod(indices.shape),), strides=(1,)),
-        _as_matrix(f"{name}_values", values, range(axis, axis + rank), value_columns),
-        base.shape[axis],
-        None if _is_zero(base) else _as_matrix(f"{name}_base", base, [axis], columns),
-        padding_row,
+        *tokens,
+        _as_matrix(f"{name}_values", values, token_axes, [*columns.values()]),
+        None if _is_zero(base) else _as_matrix(f"{name}_base", base, rows, [*columns]),
         is_mean,
     )
-    table = OpResult(name, base.element, base.shape, dense_strides(base.shape, [axis, *columns]), op, TABLE)
-    return table if order[0] == axis else computed(name, lambda value: value, [whole(table)], order)
+    table = OpResult(name, base.element, base.shape, dense_strides(base.shape, [*rows, *columns]), op, TABLE)
+    is_in_order = [*order] == [*rows, *columns]
+    return table if is_in_order else computed(name, lambda value: value, [whole(table)], order)
 
 
 def _as_matrix(name: str, view: View, rows: Sequence[int], columns: Sequence[int]) -> View:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from boxlift import language as bl
 from boxlift.language.module import Module
-from boxlift.templates.operands import Transfer
+from boxlift.templates.operands import Operand, Transfer
 from boxlift.templates.segment_sum.matrices import Matrix
 from boxlift.templates.segment_sum.plan import (
     SORT_THREADS,
@@ -17,9 +17,9 @@ from boxlift.templates.segment_sum.plan import (
 )
 from boxlift.templates.segment_sum.sort import CountingSort
 from boxlift.templates.segment_sum.sums import Sums
-from boxlift.templates.signature import Signature, declare
+from boxlift.templates.segment_sum.values import Source
+from boxlift.templates.signature import Parameter, Signature, declare
 
-_RANK = 3
 _SUM_BLOCKS_PER_SM = 4
 """This allows 64 registers. Without it ptxas aims for 32, and puts additions between the loads of a batch."""
 
@@ -31,7 +31,8 @@ def build(plan: SortPlan | SumPlan) -> Module:
 def _build_sort(plan: SortPlan) -> Module:
     module = Module(plan.name, threads=SORT_THREADS, target=plan.target)
     with module.host():
-        signature, counts, matrices = _declare(module, len(SortCounts._fields), plan.operands)
+        signature, counts = _declare(module, 2, len(SortCounts._fields), plan.operands)
+    matrices = list(map(Matrix.of, plan.operands, signature.parameters))
     with module.kernel():
         CountingSort(plan, signature.extents, SortCounts(*counts), matrices).run()
     module.launch(SortCounts(*signature.counts).blocks)
@@ -40,20 +41,26 @@ def _build_sort(plan: SortPlan) -> Module:
 
 def _build_sums(plan: SumPlan) -> Module:
     module = Module(plan.name, threads=SUM_THREADS, target=plan.target)
+    transfers = {role: transfer for role, transfer in plan.operands._asdict().items() if transfer}
     with module.host():
-        signature, counts, matrices = _declare(module, len(SumCounts._fields), [*filter(None, plan.operands)])
-    roles = [role for role, transfer in plan.operands._asdict().items() if transfer]
-    operands = SumOperands(**dict(zip(roles, matrices, strict=True)))
+        signature, counts = _declare(module, 3, len(SumCounts._fields), [*transfers.values(), *plan.sources])
+    parameters = iter(signature.parameters)
+    operands = SumOperands(**{role: Matrix.of(each, next(parameters)) for role, each in transfers.items()})
+    sources = list(map(_source, plan.sources, parameters))
     with module.kernel():
-        Sums(plan, signature.extents[-1], SumCounts(*counts), operands).run()
+        Sums(plan, signature.extents[-1], SumCounts(*counts), operands, sources).run()
     module.launch(SumCounts(*signature.counts).blocks, min_blocks=_SUM_BLOCKS_PER_SM)
     return module
 
 
 def _declare(
-    module: Module, counts: int, transfers: Sequence[Transfer]
-) -> tuple[Signature, list[bl.Value], list[Matrix]]:
-    """The signature, and its counts and operands as the kernel sees them."""
-    signature = declare(module, _RANK, counts, transfers)
-    passed = [module.parameter(count.cast(bl.i32)) for count in signature.counts]
-    return signature, passed, list(map(Matrix.of, transfers, signature.parameters))
+    module: Module, rank: int, counts: int, operands: Sequence[Operand]
+) -> tuple[Signature, list[bl.Value]]:
+    """The signature, and its counts as the kernel sees them."""
+    signature = declare(module, rank, counts, operands)
+    return signature, [module.parameter(count.cast(bl.i32)) for count in signature.counts]
+
+
+def _source(operand: Operand, parameter: Parameter) -> Source:
+    assert not isinstance(parameter, bl.Descriptor)
+    return Matrix.of(operand, parameter) if isinstance(operand, Transfer) else parameter

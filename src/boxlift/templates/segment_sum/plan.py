@@ -5,21 +5,37 @@ the whole chip shares a frequent row, and no thread adds more than two chunks' t
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from boxlift.core.elements import Element
 from boxlift.core.integers import ceil_div, log2, next_power_of_2, previous_power_of_2
 from boxlift.fusion.buffers import IndexedView, Temporary, View, memory_order, packed
-from boxlift.fusion.expression import opmath
+from boxlift.fusion.expression import ScalarExpr, opmath
+from boxlift.fusion.nest import Nest
 from boxlift.fusion.sizes import ceiling, divisibility, hint
 from boxlift.fusion.template_nest import Refused
 from boxlift.target import Target
 from boxlift.target.limits import WARP_THREADS
 from boxlift.templates.accesses import Access
-from boxlift.templates.operands import Argument, Pointer, Route, Transfer
-from boxlift.templates.segment_sum.match import COLUMN, ROW, TABLE, SegmentSumNest
+from boxlift.templates.operands import (
+    Argument,
+    IndexedPointer,
+    Operand,
+    Pointer,
+    Route,
+    Transfer,
+    with_numbers,
+)
+from boxlift.templates.segment_sum.match import (
+    COLUMN,
+    ORDER,
+    ROW,
+    SEGMENTS,
+    TABLE,
+    SegmentSumNest,
+    TokenSortNest,
+)
 from boxlift.templates.template import MAX_EXTENT, LaunchPlan, PlannedNest, PlanOptions
 
 SORT_WARPS = 16
@@ -64,7 +80,6 @@ class SumCounts(NamedTuple, Generic[T]):
 class SumOperands(NamedTuple, Generic[T]):
     order: T
     """For each place in the sorted order, its token and that token's row."""
-    values: T
     out: T
     segments: T | None = None
     """For each row, where its segment starts and ends. Without it the launch stores the partial sums."""
@@ -86,6 +101,9 @@ class SortPlan:
 @dataclass(frozen=True)
 class SumPlan:
     operands: SumOperands[Transfer]
+    expression: ScalarExpr
+    """Computes a token's values from the `sources`."""
+    sources: tuple[Operand, ...]
     accumulator: Element
     vector: int
     """The columns of a thread."""
@@ -99,83 +117,105 @@ class SumPlan:
         return "segment_sum" if self.operands.segments else "partial_sums"
 
 
+class TunableTokenSort:
+    library_op = None
+
+    def __init__(self, nest: TokenSortNest, options: PlanOptions) -> None:
+        self._nest, self._target = nest, options.target
+        if any(size > MAX_EXTENT for size in nest.shape):
+            raise Refused(nest.name, f"it has more than {MAX_EXTENT} indices or rows")
+
+    def config_count(self) -> int:
+        return 1
+
+    def launches(self, config: int) -> list[LaunchPlan]:
+        nest, target, (tokens, rows) = self._nest, self._target, self._nest.shape
+        fitting = previous_power_of_2(target.tile_space_bytes // ((SORT_WARPS + 1) * Element.I32.bytes))
+        block_rows = min(max(ceiling(rows) // _SORT_BLOCKS, SORT_THREADS), fitting)
+        wanted = 1 if tokens < _FEW_TOKENS else min(ceiling(rows), _SORT_BLOCKS)
+        blocks = max(next_power_of_2(ceil_div(rows, block_rows)), wanted)
+        stores = nest.results[ORDER], nest.results[SEGMENTS]
+        cost = (
+            ceil_div(blocks, target.multiprocessors) * tokens * _SCAN_COST + 2 * nest.results[SEGMENTS].bytes
+        )
+        if cost > _LIBRARY_SORT_COST + (tokens + rows) * nest.row_bytes:
+            raise Refused(
+                nest.name, "it has so many indices or rows for its width that PyTorch's radix sort is faster"
+            )
+        arguments = _by_pointer(nest.op.indices, 1), *(_by_pointer(view, 2, is_store=True) for view in stores)
+        plan = SortPlan(block_rows, tuple(map(_transfer, arguments)), target)
+        counts = SortCounts(blocks, log2(blocks), nest.op.padding_row)
+        return [LaunchPlan(plan, (PlannedNest(nest, arguments, counts),))]
+
+
 class TunableSegmentSum:
     library_op = None
 
     def __init__(self, nest: SegmentSumNest, options: PlanOptions) -> None:
         self._nest, self._target = nest, options.target
-        tokens, rows, columns = nest.shape
-        if tokens > MAX_EXTENT or rows > MAX_EXTENT or columns > MAX_EXTENT:
-            raise Refused(nest.name, f"it has more than {MAX_EXTENT} indices, rows or columns")
-        self._order, self._segments = self._pairs("order", tokens), self._pairs("segments", rows)
+        tokens, _, columns = nest.shape
+        if columns > MAX_EXTENT:
+            raise Refused(nest.name, f"it has more than {MAX_EXTENT} columns")
         self._chunk = _SHORT_CHUNK if tokens <= _MANY_TOKENS else _LONG_CHUNK
 
     def config_count(self) -> int:
         return 1
 
     def launches(self, config: int) -> list[LaunchPlan]:
-        return [self._sort(), *self._sums()]
-
-    def _pairs(self, role: str, count: int) -> View:
-        return self._temporary(role, Element.I32, (count, 2))
-
-    def _temporary(self, role: str, element: Element, shape: tuple[int, int]) -> View:
-        memory = Temporary(f"{self._nest.name}_{role}", element, (math.prod(shape),))
-        return packed(memory, element, shape, range(2))
-
-    def _sort(self) -> LaunchPlan:
-        nest, target, op = self._nest, self._target, self._nest.op
-        tokens, rows, columns = nest.shape
-        fitting = previous_power_of_2(target.tile_space_bytes // ((SORT_WARPS + 1) * Element.I32.bytes))
-        block_rows = min(max(ceiling(rows) // _SORT_BLOCKS, SORT_THREADS), fitting)
-        wanted = 1 if tokens < _FEW_TOKENS else min(ceiling(rows), _SORT_BLOCKS)
-        blocks = max(next_power_of_2(ceil_div(rows, block_rows)), wanted)
-        moved = (tokens + rows) * columns * op.values.element.bytes
-        if ceil_div(blocks, target.multiprocessors) * tokens * _SCAN_COST > _LIBRARY_SORT_COST + moved:
-            raise Refused(
-                nest.name, "it has so many indices for its width that PyTorch's radix sort is faster"
-            )
-        stores = self._order, self._segments
-        arguments = _by_pointer(op.indices, 1), *(_by_pointer(view, 2, is_store=True) for view in stores)
-        plan = SortPlan(block_rows, tuple(map(_transfer, arguments)), target)
-        counts = SortCounts(blocks, log2(blocks), op.padding_row)
-        sorting = replace(nest, operands=(op.indices,), stores=stores)
-        return LaunchPlan(plan, (PlannedNest(sorting, arguments, counts),))
-
-    def _sums(self) -> list[LaunchPlan]:
-        op, (tokens, rows, columns) = self._nest.op, self._nest.shape
-        table = packed(self._nest.results[TABLE].buffer, op.values.element, (rows, columns), range(2))
-        operands = SumOperands(self._order, op.values, table, self._segments, base=op.base)
-        vector = math.gcd(_MAX_VECTOR, *map(_widest_vector, filter(None, (op.values, table, op.base))))
-        split = _SPLIT_LANES if tokens >= _LONG_SEGMENT * rows else 1
+        nest, op, (tokens, rows, columns) = self._nest, self._nest.op, self._nest.shape
+        table = packed(nest.results[TABLE].buffer, op.values.element, (rows, columns), range(2))
+        operands = SumOperands(op.order, table, op.segments, base=op.base)
+        loaded = (view for view in nest.values.loads if view.strides[COLUMN])
+        accesses = (Access.of(nest.values, view, is_store=False) for view in loaded)
+        widths = [
+            *map(_widest_vector, filter(None, (table, op.base))),
+            *(each.max_vector for each in accesses),
+        ]
+        vector, split = math.gcd(_MAX_VECTOR, *widths), _SPLIT_LANES if tokens >= _LONG_SEGMENT * rows else 1
         if tokens < _FEW_TOKENS:
-            return [self._sum(operands, vector, split, [])]
-        partials = self._temporary("partials", _accumulator(table.element), (tokens // self._chunk, columns))
+            return [self._sum(operands, vector, split)]
+        shape, element = (tokens // self._chunk, columns), _accumulator(table.element)
+        partials = packed(
+            Temporary(f"{nest.name}_partials", element, (math.prod(shape),)), element, shape, range(2)
+        )
         return [
-            self._sum(
-                SumOperands(self._order, op.values, partials), vector, _SPLIT_LANES, [op.values, partials]
-            ),
-            self._sum(operands._replace(partials=partials), vector, split, [partials]),
+            self._sum(SumOperands(op.order, partials), vector, _SPLIT_LANES),
+            self._sum(operands._replace(partials=partials), vector, split),
         ]
 
-    def _sum(
-        self, operands: SumOperands[View], vector: int, split: int, for_repeats: Sequence[View]
-    ) -> LaunchPlan:
-        """One launch of the summing kernel. It touches the views `for_repeats` only where indices repeat."""
-        op, out = self._nest.op, operands.out
+    def _sum(self, operands: SumOperands[View], vector: int, split: int) -> LaunchPlan:
+        """One launch of the summing kernel."""
+        op, values, out = self._nest.op, self._nest.values, operands.out
         lengths = {"order": 1, "segments": 2}
         views: dict[str, View] = {role: view for role, view in operands._asdict().items() if view}
         arguments = {
             role: _by_pointer(view, lengths.get(role, vector), is_store=view is out)
             for role, view in views.items()
         }
-        transfers = SumOperands(**{role: _transfer(each) for role, each in arguments.items()})
-        is_mean = op.is_mean and operands.segments is not None
-        plan = SumPlan(transfers, _accumulator(op.values.element), vector, split, is_mean, self._target)
-        touched = {view: IndexedView.of(view, 0) if view in for_repeats else view for view in views.values()}
+        loads = (
+            _by_pointer(view, vector if view.strides[COLUMN] else 1, nest=values) for view in values.loads
+        )
+        sources = list(with_numbers(values, values.operands, loads))
+        plan = SumPlan(
+            SumOperands(**{role: _transfer(each) for role, each in arguments.items()}),
+            values.expression,
+            tuple(each.operand for each in sources),
+            _accumulator(op.values.element),
+            vector,
+            split,
+            op.is_mean and operands.segments is not None,
+            self._target,
+        )
+        # These are touched only where indices repeat, which a view with no loops tells the count of bytes.
+        for_repeats = [operands.partials] if operands.segments else [out, *values.loads]
+        touched = {
+            view: IndexedView.of(view.footprint, 0) if view in for_repeats else view
+            for view in (*views.values(), *values.loads)
+        }
         store = touched.pop(out)
         nest = replace(self._nest, operands=tuple(touched.values()), stores=(store,))
-        return LaunchPlan(plan, (PlannedNest(nest, tuple(arguments.values()), self._sum_counts(plan, out)),))
+        planned = PlannedNest(nest, (*arguments.values(), *sources), self._sum_counts(plan, out))
+        return LaunchPlan(plan, (planned,))
 
     def _sum_counts(self, plan: SumPlan, out: View) -> SumCounts[int]:
         rows, vectors = out.shape[ROW], out.shape[COLUMN] // plan.vector
@@ -198,10 +238,16 @@ def _widest_vector(matrix: View) -> int:
     )
 
 
-def _by_pointer(view: View, vector: int, *, is_store: bool = False) -> Argument:
-    access = Access(view, is_store, memory_order(view), False)
-    pointer = Pointer(bool(access.axes) and access.strides[-1] == 1, vector)
-    transfer = Transfer(view.element, access.axes, Route.DIRECT, pointer)
+def _by_pointer(view: View, vector: int, *, is_store: bool = False, nest: Nest | None = None) -> Argument:
+    """An indexed view comes with the `nest` that computes its indices."""
+    axes = memory_order(view)
+    access = Access.of(nest, view, is_store=is_store) if nest else Access(view, is_store, axes, False)
+    unit_stride = bool(axes) and view.strides[axes[-1]] == 1
+    if isinstance(view, IndexedView):
+        indexed = IndexedPointer(unit_stride, vector, strided_axes=axes, index_count=len(view.indexed_shape))
+        transfer = Transfer(view.element, access.axes, Route.INDEXED, indexed)
+    else:
+        transfer = Transfer(view.element, axes, Route.DIRECT, Pointer(unit_stride, vector))
     return Argument(transfer, access, "each thread picks its own rows")
 
 

@@ -25,7 +25,7 @@ class CountingSort:
         counts: SortCounts[bl.Value],
         operands: Sequence[Matrix],
     ) -> None:
-        self._tokens, self._rows, _ = extents
+        self._tokens, self._rows = extents
         self._blocks, self._log2_blocks, self._padding_row = counts
         self._indices, self._order, self._segments = operands
         self._block_rows = plan.block_rows
