@@ -162,6 +162,18 @@ def test_cp_async_fills_what_it_does_not_read():
     assert out.tolist() == [256 ** (thread % 9) - 1 for thread in range(32)]
 
 
+def test_cp_async_that_is_cut_short_asks_for_each_sector_once():
+    source, out = aligned(np.arange(32 * 16).astype(np.uint8)), aligned(np.zeros(32 * 16, np.uint8))
+    body = """mad.lo.u32 %r1, %t, 16, %s; mad.wide.u32 %d0, %t, 16, %a0; mad.wide.u32 %d1, %t, 16, %a1;
+        min.u32 %r2, %t, 17; sub.u32 %r2, 17, %r2; min.u32 %r2, %r2, 16;
+        cp.async.cg.shared.global [%r1], [%d0], 16, %r2; cp.async.wait_all;
+        ld.shared.v2.u64 {%d2, %d3}, [%r1]; st.global.v2.u64 [%d1], {%d2, %d3};"""
+    counters = run(body, source, out)
+    assert out.tolist() == [n % 256 * (n % 16 < 17 - n // 16) for n in range(512)]
+    # The first 17 threads read something, two in each sector.
+    assert counters.global_bytes == 9 * 32 + out.nbytes
+
+
 NEIGHBOUR = """mov.u32 %r9, %cluster_ctarank; xor.b32 %r8, %r9, 1; mad.lo.u32 %r1, %t, 4, %s;
         mov.u32 %r3, landed;
     mapa.shared::cluster.u32 %r2, %r1, %r8; mapa.shared::cluster.u32 %r3, %r3, %r8;"""

@@ -19,6 +19,7 @@ from boxlift.emulator.machine.events import Queue
 from boxlift.emulator.ptx.types import PRED, U32, UNITS, WORD_TYPES, Array, packed, stacked, unpacked
 
 _READ = Access(reads=True)
+_UNCOUNTED = _READ._replace(is_counted=False)
 
 
 def _first_bytes(group: ThreadGroup, address: Array, sizes: Array, width: int) -> Array:
@@ -26,15 +27,24 @@ def _first_bytes(group: ThreadGroup, address: Array, sizes: Array, width: int) -
     if sizes.size == 1 and sizes.item() >= width:
         return spaces.load(group, "global", address, width, _READ)
     everyone, value = group.lanes, np.zeros((1, 1), UNITS[width])
+    cut_sizes = np.where(sizes < width, sizes, 0).astype(np.int64)
+    has_cuts = bool(everyone.where(cut_sizes > 0))
     if whole := everyone.where(sizes >= width):
         with spaces.only(group, whole):
-            value = spaces.load(group, "global", address, width, _READ)
-    for byte in range(width - 1):
-        if not (cut := everyone.where((sizes > byte) & (sizes < width))):
-            break
-        with spaces.only(group, cut):
-            part = spaces.load(group, "global", address + byte, 1, _READ)
-        value = packed(unpacked(value, UNITS[1]) | part[..., None] * (np.arange(width) == byte))
+            value = spaces.load(group, "global", address, width, _UNCOUNTED if has_cuts else _READ)
+    if not has_cuts:
+        return value
+    # A unit lies in one sector, so the first bytes stand for the whole request in the counters.
+    with spaces.only(group, everyone.where(sizes > 0) or everyone):
+        spaces.load(group, "global", address, 1, _READ)
+    # A unit that is cut short is read in aligned pieces, one for each bit of its size.
+    for piece in (8, 4, 2, 1):
+        if cut := everyone.where(cut_sizes & piece != 0):
+            start = cut_sizes & -2 * piece
+            with spaces.only(group, cut):
+                part = spaces.load(group, "global", address + start, piece, _UNCOUNTED)
+            is_place = np.arange(0, width, piece) == start[..., None]
+            value = packed(unpacked(value, UNITS[piece]) | part[..., None] * is_place)
     return value
 
 

@@ -20,6 +20,8 @@ class Access(NamedTuple):
     asynchronous: bool = False
     tensor_map: bool = False
     """A copy's read of its tensor map, which has fences of its own."""
+    is_counted: bool = True
+    """False for a piece of a request whose sectors have been counted already."""
 
 
 @dataclass(slots=True)

@@ -88,7 +88,8 @@ def load(group: ThreadGroup, addresses: Array, width: int, access: Access) -> Ar
     events.accessed_global(group, footprint, access)
     if access.strong:
         events.signalled(group, addresses, access)
-    events.used_sectors(group, footprint)
+    if access.is_counted:
+        events.used_sectors(group, footprint)
     return values
 
 
