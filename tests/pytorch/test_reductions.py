@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support.against_eager import check, compile_with_boxlift, only_launch
 from support.against_eager import random_tensor as rand
 from support.random_layouts import SEEDS, random_options, random_shape, random_view
+from support.sweeps import wide
 
 import boxlift
 
@@ -98,6 +99,27 @@ def test_nan_infinity_and_ties(device):
         return x.amax(1), x.min(1), x.argmax(1), x.argmin(), x.softmax(1), x.logsumexp(1), x.nansum(1)
 
     check(function, x, device=device, exact=False)
+
+
+@pytest.mark.parametrize("seed", [*range(4), *map(wide, range(4, 64))])
+def test_the_first_extreme_among_many_ties(seed, device):
+    """Few distinct values, so that most threads meet a tie, zeros of both signs, or infinity before NaN."""
+    rng = random.Random(seed)
+    dtype = [torch.bfloat16, torch.float32, torch.int8, torch.float16, torch.float64, torch.int64][seed % 6]
+    rows, row = rng.choice([(400, 197), (72, 1031), (64, 1024), (9, 9001), (700, 100), (37, 64)])
+    if dtype.is_floating_point:
+        ladder = torch.tensor([-math.inf, -1, -0.0, 0, 1, math.inf, math.nan], dtype=dtype)
+    else:
+        ladder = torch.tensor([torch.iinfo(dtype).min, -2, -1, 0, 1, 2, torch.iinfo(dtype).max], dtype=dtype)
+    highest, rarity = torch.arange(rows)[:, None] % 7, rng.choice([2, 30, 300])
+    rungs = torch.where(torch.rand(rows, row + 1) < 1 / rarity, highest, torch.randint(7, (rows, row + 1)))
+    x = ladder[torch.minimum(rungs, (highest - (torch.rand(rungs.shape) > 2 / rarity).long()).clamp(min=0))]
+    x = x[:, 1:] if rng.random() < 0.3 else x[:, 1:].contiguous()
+
+    def function(x):
+        return x.argmax(1), (-x).min(1).indices, x.argmin(0), x.mT.argmax()
+
+    check(function, x, device=device, use_tensor_descriptor=rng.choice([None, True]))
 
 
 @pytest.mark.parametrize("length", [1000, 100_000])

@@ -228,7 +228,7 @@ class _Block:
         """Each thread reduces its share of every tile, and the threads combine their totals once."""
         plan, grid, looped = self._plan, self._grid, self._looped_operands
         first: bl.Value | int = 0
-        count = grid.steps
+        count = grid.steps if plan.tiled(plan.loop_axes) else bl.constant(1, bl.u32)
         if plan.is_split:
             first = bl.minimum(self._split * grid.steps_per_split, count)
             count = bl.minimum(count - first, grid.steps_per_split)

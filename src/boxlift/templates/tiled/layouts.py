@@ -65,6 +65,7 @@ def thread_layout(
     reduced: Sequence[int] = (),
     *,
     row_lane_bits: int = LANE_BITS,
+    row_step: int = 1,
     reused: Sequence[int] = (),
 ) -> LinearLayout:
     """A layout of the tile's part along `axes`, in which a thread holds `vectors[axis]` neighbours.
@@ -72,6 +73,7 @@ def thread_layout(
     Successive lanes step along the last axis, unless `accesses` would then have bank conflicts. Warps take
     different rows where they can, since a row that spans warps has to be reduced through shared memory.
     Rows that are left over go to the lanes past `row_lane_bits`, each of which saves a round of shuffles.
+    Those rows lie `row_step` apart.
     Registers take the `reused` axes where they can, since a broadcast operand is the same along those.
     A tile that is too small for `thread_count` threads gets a layout with fewer.
     """
@@ -84,7 +86,8 @@ def thread_layout(
     in_row, thread_bits = tile.mask(reduced), log2(thread_count)
     if free and all(bit & in_row for bit in free[:row_lane_bits]):
         rows = [bit for bit in free if not bit & in_row]
-        spare = rows[: max(len(rows) + LANE_BITS - thread_bits, 0)][: LANE_BITS - row_lane_bits]
+        count = min(max(len(rows) + LANE_BITS - thread_bits, 0), LANE_BITS - row_lane_bits)
+        spare = rows[log2(row_step) :][:count]
         others = [bit for bit in free if bit not in spare]
         free = [*others[: LANE_BITS - len(spare)], *spare, *others[LANE_BITS - len(spare) :]]
     bases, in_reused = list(_lane_bases(tuple(free), tuple(accesses), in_row)), tile.mask(reused)

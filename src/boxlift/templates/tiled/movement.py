@@ -13,6 +13,7 @@ from boxlift.templates.emitter import Reader
 from boxlift.templates.operands import Pointer, RealignedPointer, Route, Transfer
 from boxlift.templates.position import TilePosition, tma_copy
 from boxlift.templates.signature import Parameter
+from boxlift.templates.tiled.async_copies import wait_for_copies
 from boxlift.templates.tiled.packed_rows import PackedRows
 from boxlift.templates.tiled.realigned_rows import RealignedRows
 
@@ -158,17 +159,18 @@ def _start_copies(loads: Sequence[TileOperand], barrier: bl.mbarrier.Barrier) ->
 
 def _load_by_pointer(loads: Sequence[TileOperand], *, sync: bool) -> list[Reader]:
     """Gives a reader for every operand. Call those of TMA's operands once their barrier completes."""
-    packed = {load: load.packed.load() for load in _on(Route.PACKED, loads)}
+    for load in (packed := _on(Route.PACKED, loads)):
+        load.packed.load()
     realigned = {load: load.realigned.load() for load in _on(Route.REALIGNED, loads)}
     layouts = {load: load.staging_layout for load in _on(Route.STAGED, loads)}
     staged = {load: load.in_global.read(layout, is_writer(layout)) for load, layout in layouts.items()}
     direct = {load: load.in_global.read(load.layout, load.at.is_active) for load in _on(Route.DIRECT, loads)}
-    for load, vectors in packed.items():
-        load.packed.deposit(vectors)
-    for load, loaded in realigned.items():
-        load.realigned.deposit(loaded)
+    for load, heads in realigned.items():
+        load.realigned.deposit(heads)
     for load, values in staged.items():
         shared_access.store(load.in_shared, layouts[load], values)
+    if packed or realigned:
+        wait_for_copies()
     if sync or staged or packed or realigned:
         bl.sync_threads()
 

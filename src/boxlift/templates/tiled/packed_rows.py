@@ -2,18 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from boxlift import language as bl
-from boxlift.language.tensors.block_pointer import BlockPointer, masked_load
+from boxlift.language.tensors.block_pointer import BlockPointer
 from boxlift.language.tensors.groups import Predicate
 from boxlift.language.tiles import flat
 from boxlift.language.values import index
 from boxlift.layout import BlockShape
-
-Loaded = tuple[bl.Value, Predicate, bl.Value]
-"""Where in shared memory a vector goes, whether this thread puts it there, and the vector."""
+from boxlift.templates.tiled.async_copies import start_copy
 
 
 class PackedRows:
@@ -32,44 +30,31 @@ class PackedRows:
         shape = (self._row if a == self._column_axis else n for a, n in enumerate(self._tile.shape))
         return replace(self._tile, layout=replace(self._tile.layout, shape=BlockShape(shape)))
 
-    def load(self) -> list[Loaded]:
-        """Loads enough to fill each plane's room, with zeros for what is past the tensor's end."""
-        block, vector, thread = self._block, self._vector, bl.thread_index()
-        loaded: list[Loaded] = []
+    def load(self) -> None:
+        """Starts copies that fill each plane's room, with zeros for what is past the plane's last row."""
+        memory, size, own = flat(self._tile), self._tile.dtype.bytes, bl.thread_index() * self._vector
         for room, start, count in self._planes():
-
-            def read(place: bl.Value, width: int, end: bl.Value, start: bl.Value = start) -> bl.Value:
-                return masked_load(
-                    block.array, start + _offset(place), width, place < end, block.axes[0].extent
-                )
-
-            whole = count & -vector
-            for place, fits in self._places(self._plane):
-                is_mine = (place != whole) & fits if block.ragged else fits
-                loaded.append((place + room, is_mine, read(place, vector, whole)))
-            if block.ragged:
-                place = whole + thread
-                loaded.append(
-                    (place + room, (thread < vector) & (place < self._plane), read(place, 1, count))
-                )
-        return loaded
-
-    def deposit(self, loaded: Sequence[Loaded]) -> None:
-        memory = flat(self._tile)
-        for place, is_mine, vector in loaded:
-            with bl.when(is_mine):
-                memory.store(_offset(place), vector)
+            target, source = (
+                memory.address(_offset(own) + room),
+                self._block.array.address(start + _offset(own)),
+            )
+            for further, fits in self._steps(self._plane):
+                with bl.when(fits):
+                    start_copy(target, source, further * size, self._vector * size, (count - own) * size)
 
     def store(self) -> None:
-        memory = flat(self._tile)
+        memory, own = flat(self._tile), bl.thread_index() * self._vector
         for room, start, count in self._planes():
             whole = count & -self._vector
-            moves = [(place, self._vector, whole) for place, _ in self._places(self._rows * self._row)]
+            moves = [
+                (own, further, self._vector, whole) for further, _ in self._steps(self._rows * self._row)
+            ]
             if self._block.ragged:
-                moves.append((whole + bl.thread_index(), 1, count))
-            for place, width, end in moves:
-                with bl.when(place < end):
-                    self._block.array.store(start + _offset(place), memory.load(_offset(place + room), width))
+                moves.append((whole + bl.thread_index(), 0, 1, count))
+            for place, further, width, end in moves:
+                with bl.when(end - place > further):
+                    vector = memory.load(_offset(place) + (room + further), width)
+                    self._block.array.store(start + _offset(place) + further, vector)
 
     def _planes(self) -> Iterator[tuple[int, bl.Value, bl.Value]]:
         """For each plane, its offset in shared memory and in the tensor, and how many elements it has."""
@@ -83,12 +68,11 @@ class PackedRows:
                 count = bl.select(block.axes[axis].extent > coordinate, count, 0)
             yield number * self._plane, start, count
 
-    def _places(self, length: int) -> Iterator[tuple[bl.Value, Predicate]]:
-        """The offsets of this thread's vectors in a stretch of `length`, and whether each lies within it."""
+    def _steps(self, length: int) -> Iterator[tuple[int, Predicate]]:
+        """How far each of a thread's vectors lies from its first, and whether it lies within `length`."""
         stride = self._threads * self._vector
-        for first in range(0, length, stride):
-            place = bl.thread_index() * self._vector + first
-            yield place, first + stride <= length or place < length
+        for further in range(0, length, stride):
+            yield further, further + stride <= length or bl.thread_index() * self._vector < length - further
 
 
 def _offset(place: bl.Value | int) -> bl.Value:

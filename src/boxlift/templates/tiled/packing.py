@@ -5,19 +5,18 @@ accesses, and the threads pick their elements out of shared memory.
 """
 
 import math
-from collections.abc import Sequence
 
-from boxlift.core.integers import alignment_of, log2, round_up
+from boxlift.core.integers import alignment_of, round_up
 from boxlift.fusion.sizes import DynamicSize, divisibility
-from boxlift.layout import LANE_BITS, BlockShape, SharedLayout
+from boxlift.layout import BlockShape, SharedLayout
 from boxlift.layout.shared import BANK_ROW_BYTES, Stride
 from boxlift.target import limits
 from boxlift.templates.accesses import Access, IndexedAccess
 from boxlift.templates.operands import Pointer, Route, Transfer
+from boxlift.templates.tiled.realignment import can_realign
 
 MIN_ACCESS_BYTES = 8
 MAX_PLANES = 4
-MIN_ROW_LANE_BITS = 2
 
 
 def has_odd_dense_rows(access: Access) -> bool:
@@ -46,7 +45,8 @@ def packed_transfer(access: Access, tile: BlockShape) -> Transfer | None:
     vector = alignment_of(offsets) // size
     if row > extent or math.prod(outer) > MAX_PLANES:
         return None
-    if vector <= access.max_vector or vector * size < MIN_ACCESS_BYTES:
+    least_bytes = limits.MAX_ACCESS_BYTES if can_realign(access, tile) else MIN_ACCESS_BYTES
+    if vector <= access.max_vector or vector * size < least_bytes:
         return None
     pitches = {access.axes[-1]: size, access.axes[-2]: row * size}
     room = round_up((rows - 1) * row + extent, vector) * size
@@ -58,21 +58,13 @@ def packed_transfer(access: Access, tile: BlockShape) -> Transfer | None:
     return Transfer(access.view.element, access.axes, Route.PACKED, pointer, shared)
 
 
-def fewest_lane_bits(accesses: Sequence[tuple[Access, int]], rows: int) -> int:
-    """How few of a warp's lanes can share a row, the rest taking the next rows, with no bank conflict.
-
-    Each access comes with the length of the vector that one lane holds. `rows` is how many a warp has.
-    """
-    choices = range(max(LANE_BITS - log2(rows), MIN_ROW_LANE_BITS), LANE_BITS)
-    return next(
-        (n for n in choices if not any(_has_bank_conflict(*each, 1 << n) for each in accesses)), LANE_BITS
-    )
-
-
-def _has_bank_conflict(access: Access, width: int, row_lanes: int) -> bool:
+def packed_rows_collide(access: Access, width: int, row_lanes: int, row_step: int) -> bool:
+    """Whether a warp has bank conflicts if `row_lanes` lanes share a row, each with `width` neighbours, and
+    its rows lie `row_step` apart."""
     element_bytes = access.element_bytes
     together = min(limits.WARP_THREADS, BANK_ROW_BYTES // (width * element_bytes))
-    places = [lane // row_lanes * access.shape[-1] + lane % row_lanes * width for lane in range(together)]
+    pitch = row_step * access.shape[-1]
+    places = [lane // row_lanes * pitch + lane % row_lanes * width for lane in range(together)]
     unit = max(width * element_bytes, limits.BANK_BYTES)
     # A warp's first element can lie anywhere in a bank's word.
     starts = range(0, unit, width * element_bytes)

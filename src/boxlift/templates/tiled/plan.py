@@ -27,6 +27,8 @@ from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, THREADS, loads_
 MAX_SUB_KERNELS = 8
 """The most copies of code in one kernel. With more nests than this, equal sub-kernels share theirs."""
 MIN_SPLIT_STEPS = 4
+MIN_READS_PER_PARTIAL = 64
+"""A block reads this many times the bytes of its partial results, if that leaves a block for every SM."""
 MIN_DYNAMIC_STEPS_TO_SPLIT = 16
 """With dynamic sizes, a split also costs two more kernels to compile."""
 _SCALAR_PARAMETER_BYTES = 8
@@ -156,7 +158,11 @@ def _splits(planned: TiledNest, target: Target) -> int:
     resident = target.resident_ctas(sub_kernel.layout.thread_count, shared_bytes)
     most = maximum(min(resident, MAX_SPLIT_BLOCKS_PER_SM * sms) // blocks, 1)
     to_fill_the_chip = 1 if is_dynamic else ceil_div(sms, blocks)
-    steps_per_split = maximum(ceil_div(steps, most), max(min(MIN_SPLIT_STEPS, steps // to_fill_the_chip), 1))
+    nodes, groups = nest.expression.nodes, nest.expression.reduction_groups
+    partial_bytes = sum(nodes[source].element.bytes for group in groups for source in nodes[group[0]].inputs)
+    row_bytes = math.prod(sub_kernel.tile.keeping(nest.reduced)) * sum(a.element_bytes for a in streams)
+    wanted = max(MIN_SPLIT_STEPS, MIN_READS_PER_PARTIAL * partial_bytes // max(row_bytes, 1))
+    steps_per_split = maximum(ceil_div(steps, most), max(min(wanted, steps // to_fill_the_chip), 1))
     return ceil_div(steps, steps_per_split)
 
 

@@ -4,8 +4,7 @@ A *position* in a row counts elements from the start of the sector in which the 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from xdsl.dialects.builtin import i32
 
@@ -21,38 +20,34 @@ from boxlift.language.values import concatenate, index
 from boxlift.layout import LinearLayout
 from boxlift.target import limits
 from boxlift.templates.operands import RealignedPointer
+from boxlift.templates.tiled.async_copies import start_copy
 
 _WORD_BYTES = bl.u32.bytes
-
-
-class Loaded(NamedTuple):
-    """What one thread has read of global memory."""
-
-    vectors: bl.Value
-    edges: bl.Value
 
 
 @dataclass(frozen=True)
 class _Row:
     """The row that a thread works on in one of its accesses, and the thread's column there."""
 
-    in_global: bl.Value
-    """The offset of position 0 in the array."""
-    in_shared: bl.Value | int
-    """The offset of the row's room in the tile."""
+    start: bl.Value
+    """The offset in the array at which the tile's part of the row begins."""
+    room: bl.Value | int
+    """With `room_further`, the offset of the row's room in the tile."""
+    room_further: int
     first: bl.Value
     end: bl.Value
-    """With `first`, the positions of the elements that the tile and the tensor both have."""
-    tail: bl.Value | int
-    """The position of the sector that follows the whole ones. The head's sector never counts as whole."""
+    """With `first`, the positions of the elements that the tile and the tensor both have. It is 0 for a row
+    that the tensor does not have."""
     column: bl.Value
     further: int
     """A constant to add to `column`, which an instruction can carry."""
     is_in_tile: Predicate
-    exists: Predicate
-    """Whether the tile and the tensor both have the row."""
-    is_whole: Predicate
-    """Whether the vector one sector past the thread's column lies between the head and the tail."""
+
+    def in_global(self, position: bl.Value) -> bl.Value:
+        return self.start + index(position - self.first)
+
+    def in_shared(self, place: bl.Value, further: int = 0) -> bl.Value:
+        return _offset(place + self.room, self.room_further + further)
 
 
 @dataclass(frozen=True)
@@ -69,29 +64,35 @@ class RealignedRows:
     _pointer: RealignedPointer
     _threads: int
 
-    def load(self) -> Loaded:
-        """Starts all loads. They give zeros for what lies past the tensor's end."""
-        if (fork := self._fork()) is None:
-            return Loaded(self._load_vectors(), self._load_edges())
-        fits, inside = fork
-        vectors = either(fits, inside._load_vectors, self._load_vectors)
-        return Loaded(vectors, either(fits, inside._load_edges, self._load_edges))
+    def load(self) -> bl.Value:
+        """Starts copying the vectors, with zeros past the tensor's end. Gives the heads, for `deposit`."""
+        array, memory, size = self._block.array, flat(self._tile), self._tile.dtype.bytes
 
-    def deposit(self, loaded: Loaded) -> None:
-        """Fills each row's room in shared memory."""
-        memory, sector = flat(self._tile), self._sector
+        def load_heads() -> bl.Value:
+            heads = []
+            for row in self._rows(self._edge_layout, 1):
+                head = row.column + row.further
+                mask = all_of([row.is_in_tile, head >= row.first, head < row.end])
+                heads.append(masked_load(array, row.in_global(head), 1, mask, self._block.axes[0].extent))
+            return joined(heads)
+
+        none = bl.constant(0, array.dtype).broadcast(len(self._edge_layout.indices))
+        heads = either(is_writer(self._edge_layout), load_heads, lambda: none)
         with bl.when(is_writer(self._layout)):
-            for number, row in enumerate(self._rows(self._layout, self._vector)):
-                vector = loaded.vectors.take(range(number * self._vector, (number + 1) * self._vector))
-                is_tail = (row.column & -sector) == row.tail - ((row.further & -sector) + sector)
-                with bl.when(all_of([row.is_in_tile, ~is_tail])):
-                    memory.store(
-                        _offset(self._shifted(row) + row.column + row.in_shared, row.further + sector), vector
-                    )
-        with bl.when(is_writer(self._edge_layout)):
-            for (row, position, _), element in zip(self._edges(merged=False), loaded.edges, strict=True):
+            for row in self._rows(self._layout, self._vector):
+                position = row.column + self._sector
+                target = memory.address(row.in_shared(self._shifted(row) + position))
+                source, available = array.address(row.in_global(position)), (row.end - position) * size
                 with bl.when(row.is_in_tile):
-                    memory.store(_offset(self._shifted(row) + position + row.in_shared), element)
+                    start_copy(target, source, row.further * size, self._vector * size, available)
+        return heads
+
+    def deposit(self, heads: bl.Value) -> None:
+        memory = flat(self._tile)
+        with bl.when(is_writer(self._edge_layout)):
+            for row, element in zip(self._rows(self._edge_layout, 1), heads, strict=True):
+                with bl.when(row.is_in_tile):
+                    memory.store(row.in_shared(self._shifted(row) + row.column, row.further), element)
 
     def read(self, layout: LinearLayout) -> bl.Value:
         """This thread's elements of a tile that was deposited."""
@@ -109,62 +110,27 @@ class RealignedRows:
             for row, vector in zip(self._rows(layout, accesses.width), accesses.split(values), strict=True):
                 with bl.when(row.is_in_tile):
                     memory.store(
-                        _offset(self._written(row) + row.first + row.column + row.in_shared, row.further),
-                        vector,
+                        row.in_shared(self._written(row) + row.first + row.column, row.further), vector
                     )
 
     def store(self) -> None:
         """Moves what all threads have written to global memory."""
-        if (fork := self._fork()) is None:
-            self._store()
-            return
-        fits, inside = fork
-        with bl.when(fits):
-            inside._store()
-        with bl.when(~fits):
-            self._store()
-
-    def _fork(self) -> "tuple[bl.Value, RealignedRows] | None":
-        """A test for tiles that lie wholly inside the tensor, and the rows as such a tile has them."""
-        if (fork := self._block.where_inside()) is None:
-            return None
-        fits, unmasked = fork
-        return fits, replace(self, _block=unmasked)
-
-    def _load_vectors(self) -> bl.Value:
-        array, vectors = self._block.array, []
-        for row in self._rows(self._layout, self._vector):
-            mask = all_of([is_writer(self._layout), row.exists, row.is_whole])
-            offset = row.in_global + _offset(row.column, row.further + self._sector)
-            vectors.append(masked_load(array, offset, self._vector, mask, self._block.axes[0].extent))
-        return joined(vectors)
-
-    def _load_edges(self) -> bl.Value:
-        """An element for the head and one for the tail of each row. Of a merged pair, only one is used."""
-        array, opaque = self._block.array, self._block.axes[0].extent
-
-        def load() -> bl.Value:
-            edges = self._edges(merged=self._has_whole_length)
-            loaded = (
-                masked_load(array, row.in_global + _offset(at), 1, mask, opaque) for row, at, mask in edges
-            )
-            return joined([each for each in loaded for _ in range(1 + self._has_whole_length)])
-
-        none = bl.constant(0, array.dtype).broadcast(2 * len(self._edge_layout.indices))
-        return either(is_writer(self._edge_layout), load, lambda: none)
-
-    def _store(self) -> None:
         array, memory, sector = self._block.array, flat(self._tile), self._sector
         with bl.when(is_writer(self._layout)):
             for row in self._rows(self._layout, self._vector):
-                with bl.when(all_of([row.exists, row.is_whole])):
-                    vector = self._read(row, self._written(row) + sector, 0, self._vector)
-                    array.store(row.in_global + _offset(row.column, row.further + sector), vector)
+                to_tail = (row.end & -sector) - row.column
+                with bl.when(all_of([row.is_in_tile, to_tail > row.further + sector])):
+                    vector = self._read(row, self._written(row), sector, self._vector)
+                    array.store(row.in_global(row.column) + (row.further + sector), vector)
         with bl.when(is_writer(self._edge_layout)):
-            for row, position, exists in self._edges(merged=self._has_whole_length):
-                with bl.when(exists):
-                    element = memory.load(_offset(self._written(row) + position + row.in_shared), 1)
-                    array.store(row.in_global + _offset(position), element)
+            for row in self._rows(self._edge_layout, 1):
+                head = row.column + row.further
+                # The head's sector never counts as whole, so the tail lies past it.
+                tail = head + bl.maximum(row.end & -sector, sector)
+                for position, has_begun in (head, head >= row.first), (tail, True):
+                    with bl.when(all_of([row.is_in_tile, has_begun, position < row.end])):
+                        element = memory.load(row.in_shared(self._written(row) + position), 1)
+                        array.store(row.in_global(position), element)
 
     @property
     def _vector(self) -> int:
@@ -188,12 +154,6 @@ class RealignedRows:
         assert self._pointer.edge_layout is not None
         return self._pointer.edge_layout.replicated(self._threads)
 
-    @property
-    def _has_whole_length(self) -> bool:
-        """Whether each row is as long as the tile, and its head and tail add up to one sector."""
-        length = self._block.shape[self._inner]
-        return self._block.axes[self._inner].inside >= length and not length % self._sector
-
     def _shifted(self, row: _Row) -> bl.Value:
         """Where position 0 lies in the room of a row that is shifted. It is a multiple of a vector."""
         return self._vector - (row.first & self._vector)
@@ -207,7 +167,7 @@ class RealignedRows:
         memory = flat(self._tile)
 
         def load(start: bl.Value) -> bl.Value:
-            return memory.load(_offset(start + row.column + row.in_shared, row.further + further), width)
+            return memory.load(row.in_shared(start + row.column, row.further + further), width)
 
         if not self._pointer.straddles or width == 1:
             return load(shift)
@@ -218,62 +178,30 @@ class RealignedRows:
         accesses = self._block.accesses(layout)
         return accesses if accesses.width * self._tile.dtype.bytes >= _WORD_BYTES else Accesses(layout, [])
 
-    def _edges(self, *, merged: bool) -> Iterator[tuple[_Row, bl.Value, Predicate]]:
-        """This thread's positions in the sectors of heads and tails, and whether each has an element.
-
-        With `merged`, it has one position for each row: in the head or in the tail, whichever has an element.
-        """
-        for row in self._rows(self._edge_layout, 1):
-            head = row.column + row.further
-            if merged:
-                yield row, bl.select(head >= row.first, head, head + row.tail), row.exists
-            else:
-                yield row, head, all_of([row.exists, head >= row.first, head < row.end])
-                yield row, head + row.tail, all_of([row.exists, head + row.tail < row.end])
-
     def _rows(self, layout: LinearLayout, width: int) -> Iterator[_Row]:
         """For each of this thread's accesses of `width` elements."""
-        inner, sector = self._inner, self._sector
-        along, extent = self._block.axes[inner], self._block.shape[inner]
+        block, inner, size = self._block, self._inner, self._tile.dtype.bytes
+        along, extent = block.axes[inner], block.shape[inner]
         length = extent if along.inside >= extent else bl.minimum(along.extent - along.origin, extent)
         for register in Accesses(layout, layout.shape.bits(inner)[: log2(width)]).starts:
-            offset, first, in_shared, exists = self._start_of_row(layout, register)
-            tail = extent if self._has_whole_length else bl.maximum(first + length & -sector, sector)
+            start = _offset(along.origin) + block.start
+            low_bits = (block.array.address(0) >> log2(size)).cast(bl.i32) + start.cast(bl.i32)
+            room: bl.Value | int = 0
+            room_further, exists = 0, []
+            for axis in list(block.strides)[:-1]:
+                varying, fixed = coordinate(layout, register, axis)
+                stride, row = index(block.strides[axis]), varying + block.axes[axis].origin
+                start = start + _offset(row) * stride + stride * fixed
+                # Rows that lie a sector's elements apart have the same position, which is then computed once.
+                low_bits = low_bits + (row + fixed % self._sector) * stride.cast(bl.i32)
+                pitch = self._tile.layout.offset(axis, 1) // size
+                room, room_further = room + varying * pitch, room_further + fixed * pitch
+                exists.append(block.axes[axis].contains(layout, register, axis))
+            first, has_row = low_bits & self._sector - 1, all_of(exists)
+            end = first + length if has_row is True else bl.select(has_row, first + length, 0)
             column, further = coordinate(layout, register, inner)
-            is_whole = self._has_whole_length and layout.reach(register, inner) + sector < extent
-            yield _Row(
-                offset - _offset(first),
-                in_shared,
-                first,
-                first + length,
-                tail,
-                column,
-                further,
-                in_shape(layout, register, layout.shape),
-                exists,
-                is_whole or column < tail - (further + sector),
-            )
-
-    def _start_of_row(
-        self, layout: LinearLayout, register: int
-    ) -> tuple[bl.Value, bl.Value, bl.Value | int, Predicate]:
-        """Its offset in the array, its position, the offset of its room, and whether it exists."""
-        block, size = self._block, self._tile.dtype.bytes
-        offset = _offset(block.axes[self._inner].origin) + block.start
-        low_bits = (block.array.address(0) >> log2(size)).cast(bl.i32) + offset.cast(bl.i32)
-        in_shared: bl.Value | int = 0
-        rows = [layout.shape.padded[a] if a == self._inner else n for a, n in enumerate(layout.shape)]
-        exists = [in_shape(layout, register, rows)]
-        for axis in list(block.strides)[:-1]:
-            varying, fixed = coordinate(layout, register, axis)
-            stride, row = index(block.strides[axis]), varying + block.axes[axis].origin
-            offset = offset + _offset(row) * stride + stride * fixed
-            # Rows that lie a sector's elements apart have the same position, which is then computed once.
-            low_bits = low_bits + (row + fixed % self._sector) * stride.cast(bl.i32)
-            pitch = self._tile.layout.offset(axis, 1) // size
-            in_shared = in_shared + varying * pitch + fixed * pitch
-            exists.append(block.axes[axis].contains(layout, register, axis))
-        return offset, low_bits & self._sector - 1, in_shared, all_of(exists)
+            is_in_tile = in_shape(layout, register, layout.shape)
+            yield _Row(start, room, room_further, first, end, column, further, is_in_tile)
 
 
 def _offset(place: bl.Value | int, further: int = 0) -> bl.Value:

@@ -1,6 +1,7 @@
 """One reduction of a sub-kernel, in two halves, so that a loop over tiles needs to repeat only the first."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Self
 
@@ -13,6 +14,7 @@ from boxlift.language.tensors import shared_access
 from boxlift.language.tensors.reduction import Combiner, reduce_registers, reduce_threads
 from boxlift.templates.emitter import Reducer, evaluate, language_function
 from boxlift.templates.position import TilePosition
+from boxlift.templates.tiled.arg_reduction import can_scan, first_place
 from boxlift.templates.tiled.sub_kernels import Mode, SubKernel
 
 Tensors = Sequence[bl.Tensor]
@@ -31,6 +33,8 @@ class Reduction:
         self._elements = tuple(plan.expression.nodes[source].element for source in self.inputs)
         self._at, self._bits = at, plan.tile.mask(axes)
         self._cluster = plan.cluster if plan.cluster_axis in axes else 1
+        self._finds_place = node.op in (Op.ARGMAX_OF, Op.ARGMIN_OF) and plan.is_iota(node.inputs[1])
+        self._axes = axes
         self._is_repeated = plan.mode is Mode.MIX_ORDER
         self._result_layout = at.layout_along(axis for axis in range(len(plan.tile)) if axis not in axes)
         ragged = (axis for axis in axes if at.may_overhang(axis) and needs_mask)
@@ -55,6 +59,9 @@ class Reduction:
 
     def in_thread(self, inputs: Tensors, at: TilePosition) -> Tensors:
         """Reduces this thread's registers. What lies past a row's end, such as TMA's fill, is left out."""
+        for axis in self._axes if self._finds_place else ():
+            if can_scan(at.layout, axis, self._bits):
+                return self._first_extreme_in_thread(inputs, axis, at)
         return self._by_definition(inputs, partial(self._in_thread, at=at))
 
     def combine(self, left: Tensors, right: Tensors) -> Tensors:
@@ -85,6 +92,16 @@ class Reduction:
         for axis in masked:
             tensor = bl.select(at.inside(axis, tensor.layout), tensor, op.identity(tensor.dtype))
         return bl.Tensor(reduced(tensor, self._bits).values, self._result_layout)
+
+    def _first_extreme_in_thread(self, inputs: Tensors, axis: int, at: TilePosition) -> Tensors:
+        extreme, least = self._op.components
+        values, places = (each.to_layout(at.layout) for each in inputs)
+        best = self._in_thread(extreme, values, at)
+        layout = replace(at.layout, registers=tuple(b for b in at.layout.registers if not b & self._bits))
+        place = first_place(values, places, bl.Tensor(best.values, layout), axis)
+        for each in filter(at.may_overhang, self.masked):
+            place = bl.select(at.inside(each, layout), place, least.identity(place.dtype))
+        return [best, bl.Tensor(place.values, self._result_layout)]
 
     def _across_threads(self, op: Op, tensor: bl.Tensor) -> bl.Tensor:
         layout = self._at.layout

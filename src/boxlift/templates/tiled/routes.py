@@ -14,8 +14,13 @@ from boxlift.target.swizzle import SWIZZLE_PERIOD_BYTES
 from boxlift.templates.accesses import Access, IndexedAccess
 from boxlift.templates.operands import IndexedPointer, Pointer, Route, TensorMapPlan, Transfer
 from boxlift.templates.tiled.layouts import SharedAccess, staged_layout, thread_layout, tma_boxes
-from boxlift.templates.tiled.packing import fewest_lane_bits, packed_transfer
-from boxlift.templates.tiled.realignment import can_realign, padded_rows, realigned_transfer
+from boxlift.templates.tiled.packing import packed_rows_collide, packed_transfer
+from boxlift.templates.tiled.realignment import (
+    can_realign,
+    padded_rows,
+    realigned_transfer,
+    shifted_rows_collide,
+)
 from boxlift.templates.tiled.tile_search import Tiling
 
 MAX_TILE_ELEMENTS = 32_768
@@ -25,8 +30,11 @@ MAX_SHARED_TILE_BYTES = 160 * 1024
 MAX_REREAD_SHARE = 1 / 8
 """The share of the streamed bytes that warps may load a second time before a broadcast operand is staged."""
 
+MIN_ROW_LANE_BITS = 2
+
 Routes = dict[Access, Route]
 _IN_REGISTERS = Route.DIRECT, Route.INDEXED
+_COLLIDES = {Route.PACKED: packed_rows_collide, Route.REALIGNED: shifted_rows_collide}
 
 
 def shared_room(target: Target) -> int:
@@ -82,14 +90,15 @@ def with_realigned_rows(routes: Routes, tile: BlockShape, target: Target) -> Rou
 
 def computing_layout(routes: Routes, tiling: Tiling, reduced: Sequence[int]) -> LinearLayout:
     """The layout in which the threads hold the whole tile."""
-    tile, traffic, row_lane_bits = tiling.tile, _transposing_accesses(routes, tiling), LANE_BITS
+    tile, traffic = tiling.tile, _transposing_accesses(routes, tiling)
+    row_lane_bits, row_step = LANE_BITS, 1
     streams = {access: route for access, route in routes.items() if access.is_streamed}
     reduces_along_lanes = reduced and not any(access.is_transposed for access in routes)
-    if reduces_along_lanes and Route.PACKED in routes.values():
-        if all(route is Route.PACKED for route in streams.values()):
-            rows = math.prod(extent for axis, extent in enumerate(tile) if axis not in reduced)
-            held = [(access, _held_vector(access, tiling)) for access in streams]
-            row_lane_bits = fewest_lane_bits(held, max(rows * limits.WARP_THREADS // tiling.threads, 1))
+    is_narrow = tiling.vectors.get(len(tile) - 1, 1) == 1
+    if reduces_along_lanes and (
+        Route.PACKED in routes.values() or (is_narrow and Route.REALIGNED in routes.values())
+    ):
+        row_lane_bits, row_step = _fewest_row_lanes(streams, tiling, reduced)
     elif reduces_along_lanes and all(
         route is not Route.DIRECT or _rows_fill_sectors(a) for a, route in streams.items()
     ):
@@ -99,7 +108,7 @@ def computing_layout(routes: Routes, tiling: Tiling, reduced: Sequence[int]) -> 
     broadcasts = [access for access in routes if not access.is_streamed and not access.per_row]
     largest = max(broadcasts, key=lambda access: _part_bytes(access, tile), default=None)
     reused = [axis for axis in axes if largest and axis not in largest.axes]
-    if not reused and not traffic:
+    if (not reused or (is_narrow and Route.REALIGNED in streams.values())) and not traffic:
         # A row's shift is the same all along it.
         reused = [access.axes[-1] for access, route in routes.items() if route is Route.REALIGNED]
     return thread_layout(
@@ -110,8 +119,26 @@ def computing_layout(routes: Routes, tiling: Tiling, reduced: Sequence[int]) -> 
         traffic,
         reduced,
         row_lane_bits=row_lane_bits,
+        row_step=row_step,
         reused=reused,
     )
+
+
+def _fewest_row_lanes(streams: Routes, tiling: Tiling, reduced: Sequence[int]) -> tuple[int, int]:
+    """How few of a warp's lane bits can share a row with no bank conflict, and how far apart its rows lie."""
+    tile = tiling.tile
+    if len(tile) < 2 or len(tile) - 2 in reduced or not set(streams.values()) <= set(_COLLIDES):
+        return LANE_BITS, 1
+    rows = math.prod(extent for axis, extent in enumerate(tile) if axis not in reduced)
+    rows_of_warp = max(rows * limits.WARP_THREADS // tiling.threads, 1)
+    for bits in range(max(LANE_BITS - log2(rows_of_warp), MIN_ROW_LANE_BITS), LANE_BITS):
+        for step in (1 << shift for shift in range(log2(tile[-2]) - (LANE_BITS - bits) + 1)):
+            if not any(
+                _COLLIDES[route](access, _held_vector(access, tiling), 1 << bits, step)
+                for access, route in streams.items()
+            ):
+                return bits, step
+    return LANE_BITS, 1
 
 
 def with_fewest_bank_passes(routes: Routes, tiling: Tiling, reduced: Sequence[int]) -> Tiling:

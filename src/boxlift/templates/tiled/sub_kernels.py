@@ -19,11 +19,11 @@ from boxlift.target import Target, limits
 from boxlift.target.limits import MAX_PORTABLE_CLUSTER_CTAS
 from boxlift.target.swizzle import SWIZZLE_PERIOD_BYTES
 from boxlift.templates.accesses import Access
-from boxlift.templates.operands import Argument, Operand, Route, Transfer, transfers_of, with_numbers
+from boxlift.templates.operands import Argument, Iota, Operand, Route, Transfer, transfers_of, with_numbers
 from boxlift.templates.template import PlannedNest, PlanOptions
 from boxlift.templates.tiled import routes as routing
 from boxlift.templates.tiled.configs import UNTUNED, TileConfig
-from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, Tiling, search_tile
+from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, Tiling, even_share, search_tile
 from boxlift.templates.tiled.tma_eligibility import Choice, choose_method
 
 MAX_STAGES = 4
@@ -79,7 +79,7 @@ class SubKernel:
 
     @property
     def tile(self) -> BlockShape:
-        """Powers of two, except on an axis that one tile covers with registers to spare."""
+        """Powers of two, except on an axis whose tiles would have registers to spare."""
         return self.layout.shape
 
     @property
@@ -118,6 +118,13 @@ class SubKernel:
         """Whether each step of the block's loop has its own part of the operand."""
         return not isinstance(operand, Element) and not set(operand.axes).isdisjoint(self.loop_axes)
 
+    def is_iota(self, position: int) -> bool:
+        """Whether the node is an iota of 32 or 64 bits, and so grows by a fixed step along each axis."""
+        node = self.expression.nodes[position]
+        if node.op is Op.CAST and node.element is Element.I32:
+            node = self.expression.nodes[node.inputs[0]]
+        return node.op is Op.OPERAND and isinstance(self.operands[node.literal], Iota)
+
     def needs_mask(self, reduction: int) -> bool:
         """A sum needs no mask if it gets only zeros from past the end of a row, where loads give zeros."""
         nodes, is_zero = self.expression.nodes, set()
@@ -155,13 +162,19 @@ def plan_sub_kernel(nest: Nest, options: PlanOptions, config: TileConfig = UNTUN
 
     Rows that are too long for one block are reduced in one pass if that will do, or else held by a cluster.
     """
+    rewritten = nest if isinstance(nest, MixOrderNest) or not nest.is_persistent else in_one_pass(nest)
+    takes_one_pass = nest.is_persistent and not rewritten.is_persistent
+    ops = {rewritten.expression.nodes[position].op for position in rewritten.expression.reductions}
+    if takes_one_pass and ops.isdisjoint((Op.ONLINE_SOFTMAX, Op.WELFORD)):
+        # Unlike those two, an argmax is cheaper in one pass even where a block could hold its rows.
+        return _plan_for_cluster(rewritten, options, config, 1)
     planned, spread = (
         _plan_for_cluster(nest, options, config, 1),
         _cluster_to_fill_the_chip(nest, options.target),
     )
     if planned and spread == 1:
         return planned
-    if not isinstance(nest, MixOrderNest) and not (rewritten := in_one_pass(nest)).is_persistent:
+    if takes_one_pass:
         return _plan_for_cluster(rewritten, options, config, 1)
     cluster = max(least_cluster(nest, options.target), spread, 2)
     # A cluster that held whole columns would have narrow tiles, which cost more than a second read.
@@ -233,7 +246,7 @@ def _plan_for_cluster(nest: Nest, options: PlanOptions, config: TileConfig, clus
     tiling = routing.with_fewest_bank_passes(routes, tiling, nest.reduced)
     layout = routing.computing_layout(routes, tiling, nest.reduced)
     routes = routing.with_staged_broadcasts(routes, tiling, layout, target)
-    layout = replace(layout, shape=_trimmed_tile(share, layout))
+    layout = replace(layout, shape=_trimmed_tile(share, layout, tiling))
     tiling = replace(tiling, tile=layout.shape)
     tensors = (
         Argument(
@@ -279,12 +292,12 @@ def _thread_span(layout: LinearLayout, axis: int) -> int:
     return max(limits.MAX_ACCESS_BYTES, 2 * previous_power_of_2(layout.reach(0, axis)))
 
 
-def _trimmed_tile(nest: Nest, layout: LinearLayout) -> BlockShape:
-    """Drops the registers that lie past the end of a persistent reduction's row in every thread."""
+def _trimmed_tile(nest: Nest, layout: LinearLayout, tiling: Tiling) -> BlockShape:
+    """Drops the registers that in every thread lie past the end of a row, or of a tile's share of it."""
     tile = list(layout.shape)
-    for axis in nest.reduced if nest.is_persistent else ():
+    for axis in nest.reduced if nest.is_persistent else tiling.shared_evenly:
         if not isinstance(size := nest.shape[axis], DynamicSize):
-            tile[axis] = min(tile[axis], round_up(size, _thread_span(layout, axis)))
+            tile[axis] = min(tile[axis], round_up(even_share(size, tile[axis]), _thread_span(layout, axis)))
     return BlockShape(tile)
 
 
@@ -310,7 +323,7 @@ def _stages(plan: SubKernel, target: Target) -> int:
             ring_bytes += size
         else:
             other_bytes += size
-    if not ring_bytes:
+    if not ring_bytes or not plan.tiled(plan.loop_axes):
         return 1
     fitting = previous_power_of_2((routing.shared_room(target) - other_bytes) // ring_bytes)
     return min(next_power_of_2(ceil_div(BYTES_IN_FLIGHT, ring_bytes)), MAX_STAGES, fitting)

@@ -41,6 +41,8 @@ BYTES_IN_FLIGHT = 32 * 1024
 """What an SM has to be loading at all times to keep an H100's memory busy, as CUB's transform does."""
 MAX_OVERHANG = 1 / 8
 """How far the last tile may reach past the end of an axis, as a share of its length."""
+MIN_FULLNESS = 4 / 5
+"""A tile that is trimmed to less than this part of a power of two takes twice the elements."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Tiling:
     vectors: dict[int, int]
     """For an axis, how many neighbours along it one thread holds."""
     threads: int
+    shared_evenly: tuple[int, ...] = ()
+    """The axes on which tiles shrink to an even share of the length, so that the last hardly hangs over."""
 
 
 def search_tile(
@@ -85,8 +89,16 @@ def search_tile(
         usual = max(usual, _elements_to_reuse(accesses, tile))
     spread = _elements_to_fill_the_chip(nest, streams, fullness, target)
     elements = min(usual, max(spread, limits.WARP_THREADS * least))
-    for bounds in _growth_bounds(nest, accesses, streams, ceilings, target):
+    shared_evenly = () if by_tma or has_transpose else _axes_to_share_evenly(nest, streams)
+    all_bounds = list(_growth_bounds(nest, accesses, streams, ceilings, shared_evenly, target))
+    for bounds in all_bounds:
         _grow(tile, streams, bounds, elements)
+    for axis in shared_evenly:
+        # Misaligned rows cost each thread more to set up, so it should not get less than its share.
+        if even_share(nest.shape[axis], tile[axis]) < MIN_FULLNESS * tile[axis] and elements < spread:
+            per_thread *= 2
+            for bounds in all_bounds:
+                _grow(tile, streams, bounds, 2 * elements)
     while has_transpose and elements < usual and _has_short_runs(tile, streams):
         elements *= 2
         _grow(tile, streams, ceilings, elements)
@@ -103,7 +115,20 @@ def search_tile(
         needed = next_power_of_2(ceil_div(int(math.prod(tile) * fullness), per_thread))
     # A small tile is spread over many threads, unless they would have to meet to reduce its rows.
     threads = max(needed, limits.WARP_THREADS if nest.is_persistent else threads)
-    return Tiling(BlockShape(tile), vectors, min(threads, MAX_THREADS))
+    return Tiling(BlockShape(tile), vectors, min(threads, MAX_THREADS), shared_evenly)
+
+
+def even_share(size: int, extent: int) -> int:
+    """The least extent with which an axis takes no more tiles than with this one."""
+    return ceil_div(size, ceil_div(size, extent))
+
+
+def _axes_to_share_evenly(nest: Nest, streams: Sequence[Access]) -> tuple[int, ...]:
+    """The last axis, if threads take narrow vectors along it, so that a tile can end almost anywhere."""
+    last = len(nest.shape) - 1
+    if nest.is_persistent or isinstance(nest, MixOrderNest) or isinstance(nest.shape[last], DynamicSize):
+        return ()
+    return (last,) if all(is_misaligned(each) and each.axes[-1] == last for each in streams) else ()
 
 
 def _aligned_width(streams: Sequence[Access], by_tma: Collection[Access]) -> int:
@@ -116,6 +141,9 @@ def _aligned_width(streams: Sequence[Access], by_tma: Collection[Access]) -> int
         # An atomic adds one element, so it coalesces only if neighbouring lanes hold neighbours.
         return 1
     widths = [access.max_vector for access in streams if access not in by_tma]
+    if not by_tma and all(map(is_misaligned, streams)):
+        # All pass through shared memory, where narrow accesses cost less than shifting a vector into place.
+        return min(widths)
     if len(widths) in (0, len(streams)):
         return max(widths, default=limits.MAX_ACCESS_BYTES)
     fills_banks = all(widths[0] * access.element_bytes >= limits.BANK_BYTES for access in streams)
@@ -208,7 +236,12 @@ def _least_tile(
 
 
 def _growth_bounds(
-    nest: Nest, accesses: Sequence[Access], streams: Sequence[Access], ceilings: Sequence[int], target: Target
+    nest: Nest,
+    accesses: Sequence[Access],
+    streams: Sequence[Access],
+    ceilings: Sequence[int],
+    shared_evenly: Collection[int],
+    target: Target,
 ) -> Iterator[list[int]]:
     """Ever wider limits for the tile's extents."""
     # Going past one box on an axis comes late: a squarer tile takes fewer copies and reuses broadcasts.
@@ -222,7 +255,7 @@ def _growth_bounds(
         is_reused = any(axis in each.axes and not each.is_streamed for each in accesses)
         longest = run if is_reused else MAX_RUN_BYTES // access.element_bytes
         snug[axis] = boxed[axis] = min(ceilings[axis], longest)
-        if ceilings[axis] > run:
+        if ceilings[axis] > run and axis not in shared_evenly:
             snug[axis] = _snug_extent(nest.shape[axis], boxed[axis], run // 2)
     if nest.reduced:
         rows = _few_rows(nest, streams, target)
