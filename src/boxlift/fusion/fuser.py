@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from boxlift.fusion.buffers import (
     Buffer,
@@ -24,7 +25,8 @@ from boxlift.fusion.inlining import NeedsStoring, inline
 from boxlift.fusion.mix_order import fuse_mix_order
 from boxlift.fusion.nest import Nest, NestBuilder, share_loads
 from boxlift.fusion.scatters import scatter_in_place, scatter_nests
-from boxlift.fusion.template_nest import TemplateNest, absorb_epilogues
+from boxlift.fusion.sizes import hint
+from boxlift.fusion.template_nest import TemplateNest, absorb_epilogues, is_epilogue, possible_epilogues
 from boxlift.fusion.tuple_reductions import in_one_pass
 
 MAX_DEPTH = 128
@@ -60,17 +62,35 @@ def fuse(
     matched = {buffer: template for buffer in buffers for template in templates if template.matches(buffer)}
     stored = _too_deep(buffers) | set(matched) | partly_read(asserting, buffers, written)
     stored.update(buffer for buffer in buffers if isinstance(buffer, Scattered))
-    while True:
-        try:
-            in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
-            producers = {buffer: template.of(buffer, stored) for buffer, template in matched.items()}
-            stages = list(_schedule(in_order, producers, outputs, updates, fits))
-            absorb_epilogues(stages, producers, outputs, _is_safe)
-            fuse_mix_order(stages, fits)
-            return [stage for stage in stages if stage]
-        except NeedsStoring as request:
-            assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
-            stored.add(request.buffer)
+
+    def staged(stored: set[Derived]) -> list[Stage]:
+        """Adds to `stored` whatever else has to be in memory."""
+        while True:
+            try:
+                in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
+                producers = {buffer: template.of(buffer, stored) for buffer, template in matched.items()}
+                stages = list(_schedule(in_order, producers, outputs, updates, fits))
+                absorb_epilogues(stages, producers, outputs, _is_safe)
+                fuse_mix_order(stages, fits)
+                return [stage for stage in stages if stage]
+            except NeedsStoring as request:
+                assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
+                stored.add(request.buffer)
+
+    stages = staged(stored)
+    # An output that a reduction reads too is computed in that reduction's kernel, unless it is stored first.
+    for output in possible_epilogues(buffers, matched):
+        if output in outputs and output not in stored and not is_epilogue(output, stages):
+            other = staged(more := {*stored, output})
+            if is_epilogue(output, other) and _moved_bytes(other) < _moved_bytes(stages):
+                stages, stored = other, more
+    return stages
+
+
+def _moved_bytes(stages: Sequence[Stage]) -> int:
+    return sum(
+        hint(nest.touched_bytes(view)) for nest in chain(*stages) for view in nest.loads + nest.written
+    )
 
 
 def _topological(roots: Sequence[Buffer]) -> list[Derived]:

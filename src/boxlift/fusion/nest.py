@@ -15,7 +15,7 @@ from boxlift.fusion.ops import Op
 
 MAX_OPERANDS = 16
 """The most operands and stores of a nest. More would leave each too little shared memory and registers."""
-_RANDOM_NUMBER_COST = 64
+RANDOM_NUMBER_COST = 64
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ def _loads_by_data(nest: Nest) -> dict[View, View]:
     Random numbers are a long computation on a seed and a counter, so their counter is worth sharing too.
     """
     rank, views = sum(size > 1 for size in nest.shape), list(nest.loads)
-    if nest.expression.cost >= _RANDOM_NUMBER_COST and not all(map(memory_order, views)):
+    if nest.expression.cost >= RANDOM_NUMBER_COST and not all(map(memory_order, views)):
         views += [view for view in nest.views if view.buffer is IOTA]
     whole = (view for view in views if len(memory_order(nest.outline(view))) == rank)
     return {} if nest.scatters else {coalesce(view, [view])[0]: view for view in whole}

@@ -6,10 +6,21 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile, takewhile
 from typing import ClassVar, Generic, Self, TypeVar, cast
 
-from boxlift.fusion.buffers import Buffer, Derived, IndexedView, OpResult, TemplateOp, View, coalesce, whole
+from boxlift.fusion.buffers import (
+    Buffer,
+    Computed,
+    Derived,
+    IndexedView,
+    OpResult,
+    TemplateOp,
+    View,
+    coalesce,
+    sources,
+    whole,
+)
 from boxlift.fusion.expression import Expr, ScalarExpr
 from boxlift.fusion.inlining import NeedsStoring
-from boxlift.fusion.nest import Nest, NestBuilder, common_shape
+from boxlift.fusion.nest import RANDOM_NUMBER_COST, Nest, NestBuilder, common_shape
 
 OpT = TypeVar("OpT", bound=TemplateOp)
 
@@ -110,6 +121,31 @@ def absorb_epilogues(
             stage[:] = [fused, *others]
             for earlier in stages:
                 earlier[:] = [nest for nest in earlier if nest is not producer]
+
+
+def possible_epilogues(buffers: Sequence[Derived], results: Collection[Derived]) -> Iterator[Derived]:
+    """The buffers that cheap elementwise work makes of the `results` of templates.
+
+    `buffers` lists each after those that it is made from.
+    """
+    elementwise: set[Buffer] = {each for each in results if not isinstance(each, OpResult)}
+    later, costs = set(elementwise), dict[Buffer, int]()
+    for buffer in (each for each in buffers if elementwise and each not in results):
+        operands = {view.buffer for view in sources(buffer)}
+        if isinstance(buffer, Computed):
+            costs[buffer] = buffer.expression.cost + max((costs.get(each, 0) for each in operands), default=0)
+        if operands & later:
+            # Random numbers would keep the tensor cores waiting, and be drawn again for a stored mask.
+            if costs.get(buffer, RANDOM_NUMBER_COST) < RANDOM_NUMBER_COST and operands & later <= elementwise:
+                elementwise.add(buffer)
+                yield buffer
+            later.add(buffer)
+
+
+def is_epilogue(buffer: Derived, stages: Sequence[Sequence[Nest]]) -> bool:
+    """Whether a template's nest stores the buffer."""
+    templates = (nest for stage in stages for nest in stage if isinstance(nest, TemplateNest))
+    return any(store.buffer is buffer for nest in templates for store in nest.stores)
 
 
 def _is_overwritten_before(producer: Nest, stage: list[Nest], stages: Sequence[list[Nest]]) -> bool:

@@ -16,9 +16,9 @@ from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
 from boxlift.target.limits import MAX_BOX_DIM
 from boxlift.target.occupancy import RESERVED_SHARED_BYTES
 from boxlift.target.swizzle import SWIZZLE_SPANS
-from boxlift.templates.matmul.form import Ragged
+from boxlift.templates.matmul.form import SUBTILE_COLUMNS, Ragged
 from boxlift.templates.matmul.problem import MatmulProblem
-from boxlift.templates.matmul.transfers import SUBTILE_COLUMNS, TILE_K_BYTES, Slot, epilogue_tensor
+from boxlift.templates.matmul.transfers import TILE_K_BYTES, Slot, epilogue_tensor
 from boxlift.templates.operands import transfers_of
 from boxlift.templates.template import MIN_FILL
 
@@ -267,12 +267,12 @@ class _Search:
             # With few columns one tile takes them all, so that a longer A is read only once.
             if n > config.columns and (not self._is_large or (n <= FEW_ROWS and n < m)):
                 return False
-        return not config.ping_pong
+        return not (config.ping_pong or self._form.partials)
 
     def _split(self, config: MatmulConfig) -> Iterator[MatmulConfig]:
         """The ways to split K, if the tiles alone are too few to keep the chip busy."""
         tiles, resident = self._tiles(config), config.resident_clusters(self._target)
-        can_split = not (self._form.groups or self._form.row_block or config.ping_pong)
+        can_split = not (self._form.groups or self._form.reduces or config.ping_pong)
         if not self._is_large or not can_split or tiles >= 2 * resident:
             return
         if (

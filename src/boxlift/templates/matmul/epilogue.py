@@ -7,7 +7,7 @@ flight when the next one begins.
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from boxlift import language as bl
 from boxlift.fusion.expression import ScalarExpr
@@ -17,7 +17,7 @@ from boxlift.language.types import stored_as
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
 from boxlift.templates.emitter import TileValue, evaluate, language_function
-from boxlift.templates.matmul.form import Ragged
+from boxlift.templates.matmul.form import Partials, Ragged
 from boxlift.templates.matmul.plan import MatmulPlan, ProblemPlan
 from boxlift.templates.matmul.problem import matmul_sums
 from boxlift.templates.matmul.scheduler import Problem, Work, row_alignment
@@ -134,7 +134,7 @@ class Epilogue:
                 for number, position in enumerate(matmul_sums(expression))
             }
             for position in sorted({*_inner_roundings(expression), *expression.reductions} - known.keys()):
-                (value,) = evaluate(expression, [position], readers, at, known, self._reduce_rows)
+                (value,) = evaluate(expression, [position], readers, at, known, partial(self._reduce, at))
                 known[position] = _in_pairs(value) if value.layout == at.layout else value
             results = evaluate(expression, expression.results, readers, at, known)
             is_released = self._store(list(map(at.to_store, results, self._plan.stores)), subtile, at, work)
@@ -145,10 +145,24 @@ class Epilogue:
         if self._loads:
             self._load_phase.value += count // ahead
 
-    def _reduce_rows(self, position: int, tensor: bl.Tensor) -> bl.Tensor:
-        """A row lies in the registers of four lanes, so this takes two shuffles."""
-        combine = language_function(self._plan.expression.nodes[position].op.combiner)
-        return bl.reduce(tensor, self._m + 1, combine, keepdims=True)
+    def _reduce(self, at: TilePosition, position: int, tensor: bl.Tensor) -> bl.Tensor:
+        """Reduces by shuffles alone: a row lies in four lanes, and a warp's part of a column in eight."""
+        op, axis = self._plan.expression.nodes[position].op, self._m + (self._plan.partials is not Partials.M)
+        if self._plan.masks_reductions:
+            tensor = bl.select(at.inside(axis), tensor, op.identity(tensor.dtype))
+        if axis != self._m:
+            return bl.reduce(tensor, axis, language_function(op.combiner), keepdims=True)
+        own = bl.Tensor(tensor.values, self._warp_layout)
+        reduced = bl.reduce(own, axis, language_function(op.combiner), keepdims=True)
+        # This layout says that the warps hold copies. They do not, and each one stores its own.
+        return bl.Tensor(reduced.values, at.layout_along([self._m + 1]))
+
+    @cached_property
+    def _warp_layout(self) -> LinearLayout:
+        """How one warp holds its rows of a subtile."""
+        shape = self._subtile.layout.shape
+        rows = self._subtile.layout.restricted([*shape[: self._m], Partials.M.block, *shape[self._m + 1 :]])
+        return replace(rows, threads=rows.lanes)
 
     def _place(self, subtile: int) -> tuple[int, int]:
         """Which 64 of the warpgroup's rows a subtile has, and its first column."""
@@ -157,8 +171,9 @@ class Epilogue:
     def _origin(self, work: Work, subtile: int) -> Origin:
         (*batches, row, column), (down, right) = work.origin, self._place(subtile)
         part = down if self._config.ping_pong else self._group
-        # Only a store with an element for each row block moves along the last axis.
-        return [*batches, row + part * WGMMA_ROWS, column + right, column // self._config.columns]
+        # Only a store with an element for each reduced block moves along the last axis.
+        block = (column + right) // self._config.subtile_columns
+        return [*batches, row + part * WGMMA_ROWS, column + right, block]
 
     def _registers(self, sum_number: int, subtile: int) -> range:
         """A thread has a register for every two columns, for each 64 rows of the accumulator in turn."""
@@ -214,7 +229,7 @@ class Epilogue:
         """Returns whether the warpgroup has then released its shared memory to TMA."""
         for store, target, result in zip(self._plan.stores, self._targets, results, strict=True):
             if store.route is Route.DIRECT:
-                bl.store(self._pointer(store, target, at, work), result)
+                self._store_directly(store, target, result, at, work)
         if not self._stores:
             return False
         stage = self._group * self._config.store_stages + subtile % self._config.store_stages
@@ -233,6 +248,16 @@ class Epilogue:
             for position, edge in self._edges.items():
                 bl.store(self._pointer(*edge, at, work), results[position])
         return False
+
+    def _store_directly(
+        self, store: Transfer, target: Parameter, result: bl.Tensor, at: TilePosition, work: Work
+    ) -> None:
+        if self._plan.partials is Partials.M and self._m + 2 in store.axes:
+            (*batches, row, column, _), block = at.origin, Partials.M.block
+            top = row + bl.warp_index() % (WGMMA_ROWS // block) * block
+            at = TilePosition(self._warp_layout, at.axes).moved_to([*batches, top, column, top // block])
+            result = bl.Tensor(result.values, at.layout_along(store.axes))
+        bl.store(self._pointer(store, target, at, work), result)
 
     def _store_through(
         self, tiles: Mapping[int, bl.Tile], results: Sequence[bl.Tensor], at: TilePosition, *, is_fresh: bool

@@ -1,10 +1,14 @@
-"""What a matmul does that its nest cannot express: promotion, block scales, groups and row blocks."""
+"""What a matmul does that its nest cannot express: promotion, block scales, groups and reductions."""
 
 from dataclasses import dataclass, replace
 from enum import Enum
 
 from boxlift.fusion.buffers import View
+from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
+from boxlift.target.limits import WARP_THREADS
 
+SUBTILE_COLUMNS = 64
+"""The epilogue works on subtiles of at most this width, so one is stored while the next is computed."""
 SCALE_BLOCK = 128
 """The elements of K that share a block scale. In fp8 these are one step of the main loop."""
 
@@ -15,6 +19,18 @@ class Ragged(Enum):
     M = "M"
     N = "N"
     K = "K"
+
+
+class Partials(Enum):
+    """The axis along which an epilogue reduces in part."""
+
+    M = "M"
+    N = "N"
+
+    @property
+    def block(self) -> int:
+        """How many elements go into one partial result: a warp's rows of a subtile, or its columns."""
+        return WGMMA_ROWS * WARP_THREADS // WARPGROUP_THREADS if self is Partials.M else SUBTILE_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,13 @@ class MatmulForm:
 
     row_block: int = 0
     """If not 0, the epilogue reduces each row in blocks of this many columns. A tile is one block wide."""
+    partials: Partials | None = None
+    """If given, the epilogue's reductions give partial results along this axis, for another kernel."""
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the epilogue reduces. A and B then keep their places, and K is not split."""
+        return bool(self.row_block or self.partials)
 
     @property
     def ragged(self) -> Ragged | None:

@@ -7,6 +7,7 @@ from functools import partial
 from boxlift.core.integers import minimum
 from boxlift.fusion.expression import ScalarExpr
 from boxlift.fusion.fast_math import with_fast_math
+from boxlift.fusion.sizes import divisibility
 from boxlift.language.tma import Eviction
 from boxlift.target import Target
 from boxlift.target.fragments import WARPGROUP_THREADS
@@ -19,7 +20,7 @@ from boxlift.templates.matmul.configs import (
     ranked_configs,
     tuned_shape,
 )
-from boxlift.templates.matmul.form import Ragged
+from boxlift.templates.matmul.form import Partials, Ragged
 from boxlift.templates.matmul.match import MatmulNest
 from boxlift.templates.matmul.passes import split_along_k, with_padded_operands
 from boxlift.templates.matmul.problem import MatmulProblem
@@ -49,6 +50,9 @@ class ProblemPlan:
     """With groups along M, each store that goes by TMA again, by pointer, for the edges of a group."""
     evictions: tuple[Eviction | None, Eviction | None]
     """The hints to L2 for A and for B."""
+    partials: Partials | None
+    masks_reductions: bool
+    """Whether the last block that the epilogue reduces may be short."""
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -100,7 +104,7 @@ def prepared(nests: Sequence[MatmulNest], target: Target) -> list[MatmulProblem]
     copies = dict(nests[0].padded_copies)
     problems = [with_padded_operands(each.problem, copies) for each in nests]
     first, large = problems[0], is_large(problems)
-    if first.form.groups or first.form.row_block:
+    if first.form.groups or first.form.reduces:
         return problems
 
     if len(first.a) > 1:
@@ -156,6 +160,7 @@ def _plan_problem(
     def transfers(arguments: Sequence[Argument]) -> tuple[Transfer, ...]:
         return tuple(transfer for transfer, _, _ in transfers_of(arguments))
 
+    axis, block = problem.reduced_blocks
     plan = ProblemPlan(
         batch_axes=problem.m,
         a=transfers(a),
@@ -166,6 +171,8 @@ def _plan_problem(
         stores=transfers(stored),
         edge_stores=transfers(edges),
         evictions=evictions,
+        partials=problem.form.partials,
+        masks_reductions=bool(problem.form.partials and divisibility(problem.nest.shape[axis]) % block),
     )
     return plan, (*a, *b, *tables, *loaded, *stored, *edges)
 

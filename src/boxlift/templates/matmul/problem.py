@@ -6,6 +6,7 @@ from functools import cached_property
 
 from boxlift.core.elements import Element
 from boxlift.core.errors import Finding, problems_of
+from boxlift.core.integers import ceil_div
 from boxlift.fusion.buffers import IOTA, Derived, Scalar, View, memory_order
 from boxlift.fusion.expression import ScalarExpr
 from boxlift.fusion.nest import Nest, NestBuilder
@@ -14,7 +15,7 @@ from boxlift.fusion.sizes import hint
 from boxlift.target.fragments import WGMMA_ROWS
 from boxlift.target.limits import TMA_UNIT_BYTES
 from boxlift.templates.accesses import Access
-from boxlift.templates.matmul.form import MatmulForm, Ragged
+from boxlift.templates.matmul.form import MatmulForm, Partials, Ragged
 from boxlift.templates.template import MAX_EXTENT
 
 _MAX_SINGLE_LINES = 8
@@ -112,9 +113,17 @@ class MatmulProblem:
         ]
 
     @property
+    def reduced_blocks(self) -> tuple[int, int]:
+        """The axis along which the epilogue reduces, if it does, and how many elements at a time."""
+        if (partials := self.form.partials) is None:
+            return self.n, self.form.row_block or 1
+        return self.m if partials is Partials.M else self.n, partials.block
+
+    @property
     def stores(self) -> tuple[View, ...]:
-        """The nest's stores. In one with an element for each row block, the axis of K counts the blocks."""
-        blocks = self.nest.shape[self.n] // (self.form.row_block or 1)
+        """The nest's stores. In one with an element for each reduced block, the axis of K counts blocks."""
+        axis, block = self.reduced_blocks
+        blocks = ceil_div(self.nest.shape[axis], block)
         return tuple(
             each.narrow(self.k, 0, blocks) if each.strides[self.k] else each for each in self.nest.stores
         )
@@ -185,7 +194,7 @@ class MatmulProblem:
 
 
 def matmul_sums(expression: ScalarExpr) -> list[int]:
-    """The positions of the reductions along K. Any other reduction needs one of them, and runs along N."""
+    """The positions of the reductions along K. Any other reduction needs one, and is the epilogue's."""
     every = expression.reductions
     return [i for i in every if set(every).isdisjoint(expression.needed_for(expression.nodes[i].inputs))]
 

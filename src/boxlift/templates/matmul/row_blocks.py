@@ -56,7 +56,7 @@ def with_row_blocks(
         return None
     if not nest.allows_epilogue(fused) or fused.problem.b[0].view != problem.b[0].view:
         return None
-    return fused if _is_worthwhile(nest, fused, target) else None
+    return fused if is_worthwhile(nest, fused, target) else None
 
 
 def _on_the_matmuls_axes(reader: Nest, load: View, result: View, n: int) -> tuple[Nest, int] | None:
@@ -90,7 +90,7 @@ def _on_the_matmuls_axes(reader: Nest, load: View, result: View, n: int) -> tupl
     return (parts[0].map_views(views.__getitem__), block) if set(views) == set(parts[0].views) else None
 
 
-def _is_worthwhile(nest: MatmulNest, fused: MatmulNest, target: Target) -> bool:
+def is_worthwhile(nest: MatmulNest, fused: MatmulNest, target: Target) -> bool:
     """A matmul that needs narrower tiles or a second kernel to fill the chip keeps those instead."""
     alone = ranked_configs(prepared([nest], target), target)[0]
     is_wide = alone.columns >= min(ROW_BLOCKS) and alone.splits == alone.cluster_splits == 1

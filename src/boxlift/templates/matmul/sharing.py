@@ -2,7 +2,7 @@
 
 If one is an operand of the other's epilogue, as in `silu(x @ gate) * (x @ up)`, they become one nest with two
 sums. Otherwise, as with q, k and v, they become siblings, whose tiles one persistent grid takes in turn.
-A reduction over row blocks joins its matmul here too, and launches share their padded copies.
+A reduction joins its matmul here too, whole or in part, and launches share their padded copies.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -17,6 +17,7 @@ from boxlift.fusion.template_nest import TemplateNest
 from boxlift.target import Target
 from boxlift.templates.matmul.configs import fits
 from boxlift.templates.matmul.match import MatmulNest
+from boxlift.templates.matmul.partials import with_partials
 from boxlift.templates.matmul.passes import copy_nest, with_padded_operands
 from boxlift.templates.matmul.plan import prepared
 from boxlift.templates.matmul.problem import MatmulProblem, matmul_sums, operand_pairs
@@ -37,6 +38,8 @@ def share_launches(stages: _Stages, outputs: Collection[Derived], target: Target
     for join in _join_reader, _join_reduction, _join_reader:
         for _, nest in list(_matmuls(stages)):
             join(stages, nest, outputs, target)
+    for _, nest in list(_matmuls(stages)):
+        _start_reduction(stages, nest, target)
     families: list[list[MatmulNest]] = []
     for _, nest in list(_matmuls(stages)):
         if not any(_join_family(stages, family, nest, target) for family in families):
@@ -102,6 +105,23 @@ def _join_reduction(stages: _Stages, nest: MatmulNest, outputs: Collection[Deriv
                 _exchange(stages, nest, None)
                 _exchange(stages, reader, fused)
             return
+
+
+def _start_reduction(stages: _Stages, nest: MatmulNest, target: Target) -> None:
+    """Lets `nest` store the partial results of the first reduction of its result that gains from that."""
+    start = _stage_of(stages, nest) or 0
+    for stop in range(start + 1, len(stages)):
+        for reader in (each for each in stages[stop] if type(each) is Nest):
+            if (split := with_partials(nest, reader, target)) is None:
+                continue
+            # What else the reduction reads is now read earlier.
+            written = (
+                view for each in chain(*stages[start:stop]) if each is not nest for view in each.written
+            )
+            if not any(store.may_overlap(load) for store in written for load in reader.loads):
+                _exchange(stages, nest, split[0])
+                _exchange(stages, reader, split[1])
+                return
 
 
 def _joined(first: MatmulNest, second: MatmulNest, needed: Collection[object]) -> MatmulNest | None:

@@ -12,14 +12,12 @@ from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
 from boxlift.target.limits import TMA_SHARED_ALIGNMENT_BYTES, TMA_UNIT_BYTES
 from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.accesses import Access
-from boxlift.templates.matmul.form import Ragged
+from boxlift.templates.matmul.form import SUBTILE_COLUMNS, Ragged
 from boxlift.templates.matmul.problem import MatmulProblem
 from boxlift.templates.operands import Argument, Pointer, Route, TensorMapPlan, Transfer, boxed_layout
 
 TILE_K_BYTES = max(SWIZZLE_SPANS)
 """The usual extent of K in one stage: a row of the widest swizzle."""
-SUBTILE_COLUMNS = 64
-"""The epilogue works on subtiles of at most this width, so one is stored while the next is computed."""
 _L2_PROMOTION_BYTES = 128
 """A miss in L2 then fetches a whole row of the box of A or B."""
 
