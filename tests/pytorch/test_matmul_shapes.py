@@ -244,6 +244,92 @@ def test_a_gated_unit_with_other_layouts_and_results_that_are_needed_too(run):
     )
 
 
+def packed(x, weight, bias):
+    gate, up = linear(x, weight, bias).chunk(2, -1)
+    return gate.relu() * up
+
+
+def packed_and_saved(x, weight, bias):
+    both = linear(x, weight, bias)
+    return both, both[:, 72:].relu() * both[:, :72] + bias[72:]
+
+
+def interleaved(x, weight, bias):
+    both = linear(x, weight, bias)
+    return both[:, ::2].relu() * both[:, 1::2]
+
+
+def halves_of_rows(x, weight, bias):
+    top, bottom = linear(x, weight, bias).chunk(2)
+    return top.relu() - bottom
+
+
+def packed_experts(x, weight, bias):
+    ends = torch.arange(1, 3, dtype=torch.int32, device=x.device) * 26 - 12
+    experts = torch.stack([weight, -weight]).bfloat16()
+    gate, up = torch._grouped_mm((x + 1).bfloat16(), experts.mT, ends).chunk(2, -1)
+    return gate.relu() * up
+
+
+@pytest.mark.parametrize(
+    "function", [packed, *map(wide, [packed_and_saved, interleaved, halves_of_rows, packed_experts])]
+)
+@pytest.mark.parametrize("fields", [{}, wide({"large": True, "splits": 2})], ids=str)
+def test_the_halves_of_a_packed_weight_share_a_tile(function, fields, run, monkeypatch):
+    prefer(monkeypatch, 6, **fields)
+    log = run(function, whole(40, 72), whole(144, 72), whole(144))
+    last = names(log)[names(log).index("matmul") :]
+    assert last == ["matmul"] or (fields and last == ["matmul", "reduction"])
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda y, x: y[:, :16] * y[:, 24:40],
+        lambda y, x: y[:, :12] * y[:, 24:36],
+        lambda y, x: y[:, :24] * y[:, 24:] + x[:2, None],
+        lambda y, x: y[:, :24] * (x @ x),
+        lambda y, x: y[:, 8:32] * y[:, 24:],
+        lambda y, x: y[:, :24].T * y[:, 24:],
+        lambda y, x: y[:, :24] * y[:1, 24:],
+        lambda y, x: (y[:, :24] * y[:, 24:], y.float().sum(0)),
+        lambda y, x: (y[:, :24] * y[:, 24:], x.add_(1)),
+        lambda y, x: x.copy_(y[:, :24] - y[:, 24:]),
+        lambda y, x: (y[:, :24] * y[:, 24:], y[:, 24:] + 1, y.flip(0)),
+        lambda y, x: y.view(24, 2, 2, 12)[:, :, 0] * y.view(24, 2, 2, 12)[:, :, 1],
+    ],
+)
+def test_other_slices_readers_and_updates_of_a_packed_result(combine, run):
+    run(lambda x, weight: combine(x @ weight, x), whole(24, 24), whole(24, 48))
+
+
+@pytest.mark.wide
+def test_packed_halves_with_changing_sizes_and_in_training(device):
+    compiled = compile_with_boxlift(packed, dynamic=True, use_templates=True)
+    for m, n in (40, 144), (24, 48), (17, 50):
+        log = run_against_eager(compiled, packed, (whole(m, 16), whole(n, 16), whole(n)), device)
+        assert names(log) == ["matmul"]
+    inputs = [whole(*shape).to(device).requires_grad_() for shape in [(24, 8), (48, 8), (48,)]]
+    found, wanted = (
+        torch.autograd.grad(function(*inputs).float().sum(), inputs)
+        for function in (compile_with_boxlift(packed, use_templates=True), packed)
+    )
+    assert all(map(torch.equal, found, wanted))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("m", [1, 4096])
+def test_a_packed_swiglu_neither_spills_nor_stores_gate_and_up(m):
+    def function(x, weight):
+        gate, up = linear(x, weight).chunk(2, -1)
+        return silu(gate) * up
+
+    log = explained(function, (m, 4096), (2 * 14336, 4096))
+    assert log.bytes == 2 * (m * 4096 + 2 * 14336 * 4096 + m * 14336)
+    assert not re.search(r"[1-9]\d* bytes spill|C75\d\d", assemble(only_launch(log).ptx).report)
+
+
 @pytest.mark.wide
 def test_matmuls_that_differ_in_layout_or_depend_on_each_other_keep_their_launches(run):
     def function(x, first, second):

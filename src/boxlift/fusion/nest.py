@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
@@ -228,6 +229,8 @@ def _merge(group: Nest, nest: Nest, data: View, fits: Callable[[Nest], bool]) ->
 
 def common_shape(*nests: Nest) -> list[Nest] | None:
     """Splits axes until the shapes agree, as (24, 40) and (960,) can, but (4, 6) and (6, 4) cannot."""
+    if any(math.prod(nest.shape) != math.prod(nests[0].shape) for nest in nests[1:]):
+        return None
     ascending = sorted([1, *(block for nest in nests for block in accumulate(reversed(nest.shape), mul))])
     blocks = [block for block, _ in groupby(ascending)]
     if any(outer % inner for inner, outer in pairwise(blocks)):

@@ -1,7 +1,8 @@
 """Puts matmuls that share an operand into one launch.
 
 If one is an operand of the other's epilogue, as in `silu(x @ gate) * (x @ up)`, they become one nest with two
-sums. Otherwise, as with q, k and v, they become siblings, whose tiles one persistent grid takes in turn.
+sums, and so do the halves of one whose weight packs gate and up. Otherwise, as with q, k and v, they become
+siblings, whose tiles one persistent grid takes in turn.
 A reduction joins its matmul here too, whole or in part, and launches share their padded copies.
 """
 
@@ -10,9 +11,8 @@ from dataclasses import replace
 from itertools import chain
 
 from boxlift.fusion.buffers import Derived, View, coalesce
-from boxlift.fusion.expression import Expr
 from boxlift.fusion.mix_order import MixOrderNest
-from boxlift.fusion.nest import Nest, NestBuilder, common_shape
+from boxlift.fusion.nest import Nest
 from boxlift.fusion.template_nest import TemplateNest
 from boxlift.target import Target
 from boxlift.templates.matmul.configs import fits
@@ -20,11 +20,10 @@ from boxlift.templates.matmul.match import MatmulNest
 from boxlift.templates.matmul.partials import with_partials
 from boxlift.templates.matmul.passes import copy_nest, with_padded_operands
 from boxlift.templates.matmul.plan import prepared
-from boxlift.templates.matmul.problem import MatmulProblem, matmul_sums, operand_pairs
+from boxlift.templates.matmul.problem import MatmulProblem
 from boxlift.templates.matmul.row_blocks import with_row_blocks
+from boxlift.templates.matmul.two_sums import in_halves, joined_matmuls
 
-MAX_SUMS = 2
-"""More would leave each a tile too narrow to be worth it."""
 MAX_SIBLINGS = 4
 """Each has its own copy of the kernel's code."""
 
@@ -35,7 +34,7 @@ def share_launches(stages: _Stages, outputs: Collection[Derived], target: Target
     """The same work, with fewer matmul nests. A result that is not in `outputs` may no longer be stored."""
     stages = [list(stage) for stage in stages]
     # A reduction that reads two results makes one of its matmuls a reader of the other.
-    for join in _join_reader, _join_reduction, _join_reader:
+    for join in _join_reader, _join_epilogue, _join_reader:
         for _, nest in list(_matmuls(stages)):
             join(stages, nest, outputs, target)
     for _, nest in list(_matmuls(stages)):
@@ -82,15 +81,17 @@ def _join_reader(stages: _Stages, nest: MatmulNest, outputs: Collection[Derived]
         others = [each for each in chain(*stages[start + 1 :]) if each is not reader]
         needed = {*outputs, *(load.buffer for each in others for load in each.loads)}
         passed = (each for each in chain(*stages[start + 1 : stop + 1]) if each is not reader)
-        joined = _joined(nest, reader, needed) if all(_commute(nest, each) for each in passed) else None
+        joined = (
+            joined_matmuls(nest, reader, needed) if all(_commute(nest, each) for each in passed) else None
+        )
         if joined and fits(prepared([joined], target), target):
             _exchange(stages, nest, None)
             _exchange(stages, reader, joined)
         return
 
 
-def _join_reduction(stages: _Stages, nest: MatmulNest, outputs: Collection[Derived], target: Target) -> None:
-    """Gives `nest` the first reduction that reads its result as an epilogue, if it can."""
+def _join_epilogue(stages: _Stages, nest: MatmulNest, outputs: Collection[Derived], target: Target) -> None:
+    """Gives `nest` its first reader as an epilogue, if that reduces row blocks or combines two halves."""
     start, results = _stage_of(stages, nest) or 0, {store.buffer for store in nest.stores}
     for stop in range(start + 1, len(stages)):
         if readers := [each for each in stages[stop] if any(load.buffer in results for load in each.loads)]:
@@ -101,7 +102,8 @@ def _join_reduction(stages: _Stages, nest: MatmulNest, outputs: Collection[Deriv
                 _commute(nest, each) for each in passed
             ):
                 return
-            if fused := with_row_blocks(nest, reader, needed, target):
+            fused = with_row_blocks(nest, reader, needed, target) or in_halves(nest, reader, needed, target)
+            if fused:
                 _exchange(stages, nest, None)
                 _exchange(stages, reader, fused)
             return
@@ -122,55 +124,6 @@ def _start_reduction(stages: _Stages, nest: MatmulNest, target: Target) -> None:
                 _exchange(stages, nest, split[0])
                 _exchange(stages, reader, split[1])
                 return
-
-
-def _joined(first: MatmulNest, second: MatmulNest, needed: Collection[object]) -> MatmulNest | None:
-    """One nest with the sums of both, in which `second` gets the results of `first` from registers."""
-    sums = len(matmul_sums(first.expression)) + len(matmul_sums(second.expression))
-    if sums > MAX_SUMS or first.form.views or first.form != replace(second.form, row_block=0):
-        return None
-    if any(store.may_overlap(view) for store in second.stores for view in (*first.loads, *first.stores)):
-        return None
-    store, load = next((s, each) for s in first.stores for each in second.loads if each.buffer is s.buffer)
-    parts = common_shape(first.coalesced(store), second.coalesced(load))
-    if parts is None or parts[0].reduced != parts[1].reduced:
-        return None
-    builder = NestBuilder()
-    results = dict(zip(parts[0].stores, builder.inline(parts[0]), strict=True))
-    if any(each not in results and any(map(each.may_overlap, results)) for each in parts[1].loads):
-        return None
-    if any(view in results for pair in operand_pairs(parts[1]) for view in pair):
-        return None
-
-    def operand(position: int) -> Expr:
-        given = parts[1].operands[position]
-        return results[given] if isinstance(given, View) and given in results else builder.operand(given)
-
-    kept = {
-        s: value for s, value in results.items() if s.buffer in needed or not isinstance(s.buffer, Derived)
-    }
-    values = [*builder.expression.inline(parts[1].expression, operand), *kept.values()]
-    joined = replace(second, **vars(builder.finish(values, [*parts[1].stores, *kept], parts[0].reduced)))
-    if not _has_like_sums(joined) or not second.allows_epilogue(joined):
-        return None
-    before, after = second.problem, joined.problem
-    keeps_row_blocks = len(after.a) == 1 and before.b[0].view in (each.view for each in after.b)
-    return joined if keeps_row_blocks or not second.form.row_block else None
-
-
-def _has_like_sums(nest: MatmulNest) -> bool:
-    """Whether the sums share one operand, and the others can lie side by side as one matrix."""
-    if MatmulProblem.refusal(nest, nest.form):
-        return False
-    problem = nest.problem
-    if min(len(problem.a), len(problem.b)) > 1:
-        return False
-    for operands, outer, other in (problem.a, problem.m, problem.n), (problem.b, problem.n, problem.m):
-        if any(other in each.axes for each in operands):
-            return False
-        if len({(each.view.element, problem.inner_axis(each, outer)) for each in operands}) > 1:
-            return False
-    return True
 
 
 def _join_family(stages: _Stages, family: list[MatmulNest], nest: MatmulNest, target: Target) -> bool:
