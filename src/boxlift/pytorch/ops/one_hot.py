@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from boxlift.pytorch._compat import statically_known_true, traced_node
-from boxlift.pytorch.nodes import named_arguments, op_name, root
+from boxlift.pytorch.nodes import aten, named_arguments, op_name, root
 from boxlift.pytorch.ops.annotations import Annotations
 
 _ZEROS = "new_zeros", "zero", "zeros", "zeros_like"
 _CONSTANTS = *_ZEROS, "full", "full_like", "new_full", "new_ones", "ones", "ones_like"
-_MAX_SLICES = 8
-"""Each index of a row is an operand of the fused kernel, and so is each value."""
+_MAX_INDICES = 8
+"""Each index of a row costs every element of the row a comparison and a selection."""
 
 row_sums = Annotations[tuple[int, Tensor]]()
 """For a one-hot tensor, its axis of classes and its sums along that."""
@@ -36,7 +36,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: bool
         return NotImplemented
     dim, has_values = dim % x.dim(), isinstance(source, Tensor)
     count = index.shape[dim]
-    if not isinstance(count, int) or not 0 < count * (1 + has_values) <= _MAX_SLICES:
+    if not isinstance(count, int) or not 0 < count <= _MAX_INDICES:
         return NotImplemented
     tensors = [index, source] if has_values else [index]
     if not all(_same(_rows(each, dim), _rows(x, dim)) and each.device == x.device for each in tensors):
@@ -44,9 +44,9 @@ def scatter(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: bool
     result, positions = x, iota(x, dim)
     for number in range(count):
         # A gather from the iota touches no memory, and asserts that the index is in range.
-        hit = positions == positions.expand(x.shape).gather(dim, index.narrow(dim, number, 1))
+        hit = positions == positions.expand(x.shape).gather(dim, _slice(index, dim, number))
         if has_values:
-            value = source.narrow(dim, number, 1)
+            value = _slice(source, dim, number)
             result = torch.where(hit, result + value if accumulate else value, result)
         else:
             result = result.masked_fill(hit, source)
@@ -90,13 +90,21 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
         return NotImplemented
     values = on_axes_of_x(values, value_axes)
     hits = (
-        iota(x, axis) == on_axes_of_x(torch.ops.aten.index(iota(x, axis).flatten(), [given[axis]]), counted)
+        iota(x, axis) == on_axes_of_x(aten.index(iota(x, axis).flatten(), [given[axis]]), counted)
         for axis in picked
     )
     result = torch.where(reduce(operator.and_, hits), x + values if accumulate else values, x)
     if len(picked) == 1 and _maker(x) in _ZEROS:
         row_sums.set(result, (picked[0], values))
     return result
+
+
+def _slice(tensor: Tensor, dim: int, position: int) -> Tensor:
+    """As gathers, the slices of a tensor are one operand of a kernel. As views, each would be another."""
+    if statically_known_true(tensor.shape[dim] == 1):
+        return tensor
+    picked: Tensor = aten._unsafe_index(tensor, [*[None] * dim, torch.full((1,), position, device=tensor.device)])
+    return picked
 
 
 def _maker(x: Tensor) -> str | None:
