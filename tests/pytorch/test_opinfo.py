@@ -30,11 +30,12 @@ REACHED_THROUGH = """
     nll_loss cross_entropy __getitem__ max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool2d
 """
 NAMES = {*SUPPORTED_OPS, *REACHED_THROUGH.split()} - {"empty_like", "new_empty"}
+BORDERS = "circular", "reflect", "replicate"
 
 
 def is_claimed(info):
     name = re.sub(r"^(nn\.functional|linalg)\.", "", info.name)
-    return name in NAMES and (name != "pad" or info.variant_test_name == "constant")
+    return name in NAMES and info.variant_test_name != "replicate_negative"
 
 
 CASES = [
@@ -97,7 +98,7 @@ def test_samples(info, dtype):
         # Composite ops on empty tensors stay in PyTorch, so those samples alone would test no kernel.
         samples = [sample for sample in samples if not is_tensor(sample.input) or sample.input.numel()]
         samples = random.Random(0).sample(samples, min(len(samples), 2))
-    elif "pool" in info.name:
+    elif "pool" in info.name or info.variant_test_name in BORDERS:
         samples = random.Random(str(dtype)).sample(samples, min(len(samples), 8))
     if info.name != "native_group_norm":  # eager demands a contiguous input
         samples += [sample.noncontiguous() for sample in samples]
@@ -130,6 +131,7 @@ def test_samples(info, dtype):
     assert (
         log.launches
         or "pool" in info.name
+        or (info.variant_test_name in BORDERS and not (EVERYTHING and dtype.is_floating_point))
         or (info.name in ("scatter_add", "index_add") and dtype.itemsize == 1)
         or info.name
         in (
@@ -151,15 +153,18 @@ class Decomposing(TorchDispatchMode):
         self.table, self.count = decompositions(Options()), 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = self.table[op](*args, **kwargs or {}) if "pool" in str(op) else NotImplemented
+        is_decomposed = re.search("pool|tion_pad", str(op))
+        result = self.table[op](*args, **kwargs or {}) if is_decomposed else NotImplemented
         self.count += result is not NotImplemented
         return op(*args, **kwargs or {}) if result is NotImplemented else result
 
 
 @pytest.mark.parametrize(
-    "info", [info for info in op_db if is_claimed(info) and "pool" in info.name], ids=lambda i: i.full_name
+    "info",
+    [info for info in op_db if is_claimed(info) and re.search("pool|pad.re", info.full_name)],
+    ids=lambda i: i.full_name,
 )
-def test_the_decompositions_of_pooling(info):
+def test_the_decompositions_of_pooling_and_padding(info):
     if not EVERYTHING:
         pytest.skip("`make test-ops` runs it")
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from support.against_eager import check, compile_with_boxlift, run_against_eager
 from support.against_eager import random_tensor as rand
+from support.sweeps import wide
 from torch import nn
 
 import boxlift
@@ -150,7 +151,7 @@ def results_and_gradients(function, x):
 )
 def test_resizing_stays_whole(mode, rank):
     def function(x):
-        return F.interpolate(x, scale_factor=2, mode=mode)
+        return F.interpolate(x, scale_factor=1.5, mode=mode)
 
     compiled = compile_with_boxlift(function, dynamic=True)
     x = rand(2, *[5] * rank, 4).movedim(-1, 1)
@@ -159,6 +160,29 @@ def test_resizing_stays_whole(mode, rank):
     torch.testing.assert_close(found, results_and_gradients(function, x), rtol=0, atol=0, check_stride=True)
     assert ["upsample" in fallback.op for fallback in log.fallbacks] == [True, True]
     assert not log.launches
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "settings", "is_channels_last", "dynamic"),
+    [
+        ("nearest", (5, 8), {"scale_factor": 2}, False, False),
+        wide("nearest", (5, 8), {"scale_factor": 2.0}, True, True, id="channels last"),
+        wide("nearest", (7,), {"scale_factor": 3.0}, False, True, id="1d"),
+        wide("nearest-exact", (5, 6), {"size": (15, 6)}, True, False, id="size"),
+        wide("nearest-exact", (2, 3, 5), {"scale_factor": (1, 2, 2)}, True, False, id="3d"),
+        wide("nearest", (2, 3, 5), {"scale_factor": 2}, True, False, id="nearest 3d"),
+    ],
+)
+def test_nearest_resizing_by_whole_factors_fuses(mode, size, settings, is_channels_last, dynamic):
+    def function(x):
+        return F.interpolate(x, mode=mode, **settings)
+
+    x = torch.randint(-8, 8, (2, *size, 4)).float().movedim(-1, 1)
+    x = x if is_channels_last else x.contiguous()
+    with boxlift.record() as log:
+        found = results_and_gradients(compile_with_boxlift(function, dynamic=dynamic), x)
+    torch.testing.assert_close(found, results_and_gradients(function, x), rtol=0, atol=0, check_stride=True)
+    assert len(log.launches) == 2 and not log.fallbacks
 
 
 def test_antialiased_resizing_under_dynamic_shapes():

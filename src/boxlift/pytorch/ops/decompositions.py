@@ -21,6 +21,7 @@ from boxlift.pytorch._compat import (
 from boxlift.pytorch.dtypes import DTYPES, FP8_DTYPES
 from boxlift.pytorch.nodes import aten, is_plain
 from boxlift.pytorch.ops import (
+    border_padding,
     eager_checks,
     indexing_decompositions,
     movement_decompositions,
@@ -118,6 +119,17 @@ _POOLING: dict[str, Callable[..., Any]] = {
 }
 """Each function takes the number of pooled axes first."""
 
+_RESIZING: dict[str, Callable[..., Any]] = {
+    "_upsample_nearest_exact{}d": movement_decompositions.upsample_nearest,
+    "_upsample_nearest_exact{}d_backward": movement_decompositions.upsample_nearest_backward,
+    "reflection_pad{}d": border_padding.reflection_pad,
+    "reflection_pad{}d_backward": border_padding.reflection_pad_backward,
+    "replication_pad{}d": border_padding.replication_pad,
+    "replication_pad{}d_backward": border_padding.replication_pad_backward,
+    "upsample_nearest{}d": movement_decompositions.upsample_nearest,
+    "upsample_nearest{}d_backward": movement_decompositions.upsample_nearest_backward,
+}
+
 # Eager's normalization layers take their statistics in f32, so their decompositions need not pay for f64.
 _WHEN_NESTED: dict[OpOverload, Callable[..., Any]] = {
     aten.var_mean.correction: reduction_decompositions.plain_var_mean
@@ -131,6 +143,11 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
         getattr(aten, name.format(rank)).default: partial(function, rank)
         for name, function in _POOLING.items()
         for rank in (2, 3)
+    },
+    **{
+        getattr(aten, name.format(rank)).default: function
+        for name, function in _RESIZING.items()
+        for rank in (1, 2, 3)
     },
 }
 

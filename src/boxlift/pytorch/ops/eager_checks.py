@@ -30,7 +30,10 @@ _MAX_ELEMENTS = 4096
 _SHAPE_ARGUMENTS = ("size", "normalized_shape", "repeats")
 _INDEX_ARGUMENTS = ("index", "indices", "target")
 """These are filled with 0, since an index out of range would end the CUDA context."""
-_NOT_TRIED = ("_backward", "_scatter", "shuffle", "pool2d", "pool3d", "_with_indices")
+_NOT_TRIED = (
+    *("_backward", "_scatter", "shuffle", "pool2d", "pool3d", "_with_indices"),
+    *(f"{mode}{rank}d" for mode in ("nearest", "nearest_exact", "pad") for rank in (1, 2, 3)),
+)
 """Suffixes of untried ops. A backward op's forward was tried, and the others' positions do not shrink."""
 _ACCEPTED = "boxlift_accepted"
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool

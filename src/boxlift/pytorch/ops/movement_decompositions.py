@@ -5,6 +5,7 @@ to leave the op whole.
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from torch import Tensor
 from boxlift.pytorch._compat import statically_known_true, traced_node
 from boxlift.pytorch.nodes import aten, example_size, op_name
 from boxlift.pytorch.ops import one_hot
+
+_MAX_NEAREST_FACTOR = 32
+"""Eager finds a source by an f32 product with the factor's reciprocal, which from 41 on may fall short."""
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -49,6 +53,36 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
         moved, size = shift % x.shape[dim], x.shape[dim]
         x = torch.cat([x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim)
     return x
+
+
+def _whole_factors(small: Sequence[int], large: Sequence[int], scales: Sequence[Any]) -> list[int] | None:
+    """How many times each axis grows, if that is by a whole number and the scales, where given, agree."""
+    factors = [example_size(big) // example_size(size) for size, big in zip(small, large, strict=True)]
+    for size, big, factor, scale in zip_longest(small, large, factors, scales):
+        agrees = scale is None or statically_known_true(scale == factor)
+        if not (agrees and 0 < factor <= _MAX_NEAREST_FACTOR and statically_known_true(size * factor == big)):
+            return None
+    return factors
+
+
+def upsample_nearest(x: Tensor, output_size: Sequence[int], *scales: float | None) -> Any:
+    """Takes whole factors, for which each element is broadcast to a block."""
+    factors = _whole_factors(x.shape[2:], output_size, scales)
+    if factors is None or not (x.is_floating_point() or x.dtype is torch.uint8):
+        return NotImplemented
+    blocks = x[:, :, *[slice(None), None] * len(factors)]
+    copies = blocks.expand(-1, -1, *(extent for factor in factors for extent in (-1, factor)))
+    return _dense(copies).view(*x.shape[:2], *output_size)
+
+
+def upsample_nearest_backward(
+    gradient: Tensor, output_size: Sequence[int], input_size: Sequence[int], *scales: float | None
+) -> Any:
+    factors = _whole_factors(input_size[2:], output_size, scales)
+    if factors is None or not gradient.is_floating_point():
+        return NotImplemented
+    blocks = [extent for pair in zip(input_size[2:], factors, strict=True) for extent in pair]
+    return gradient.view(*input_size[:2], *blocks).sum([3 + 2 * axis for axis in range(len(factors))])
 
 
 def _diagonal_numbers(x: Tensor) -> Tensor:

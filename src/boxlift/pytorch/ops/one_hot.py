@@ -103,7 +103,9 @@ def _slice(tensor: Tensor, dim: int, position: int) -> Tensor:
     """As gathers, the slices of a tensor are one operand of a kernel. As views, each would be another."""
     if statically_known_true(tensor.shape[dim] == 1):
         return tensor
-    picked: Tensor = aten._unsafe_index(tensor, [*[None] * dim, torch.full((1,), position, device=tensor.device)])
+    picked: Tensor = aten._unsafe_index(
+        tensor, [*[None] * dim, torch.full((1,), position, device=tensor.device)]
+    )
     return picked
 
 

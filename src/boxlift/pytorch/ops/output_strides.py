@@ -63,7 +63,9 @@ _CORRECTIONS: Mapping[str, _Correction] = {
         "channel_shuffle native_group_norm pixel_shuffle pixel_unshuffle roll": _by_device(
             cpu=_format_of(0), cuda=_contiguous
         ),
-        "native_group_norm_backward": _by_device(cpu=_format_of(1), cuda=_contiguous),
+        "native_group_norm_backward reflection_pad2d_backward replication_pad2d_backward": _by_device(
+            cpu=_format_of(1), cuda=_contiguous
+        ),
         """
         _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit
         _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm
