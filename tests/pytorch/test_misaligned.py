@@ -53,6 +53,32 @@ def test_random_windows(seed, device):
     )
 
 
+DOWN_THE_COLUMNS = [
+    lambda out, x, gain: out.copy_((x - x.amax(1, keepdim=True)) * gain),
+    lambda out, x, gain: (x - x.amin(1, keepdim=True)).mT.contiguous(),
+    lambda out, x, gain: (out.sub_((out + x).sum(1, keepdim=True, dtype=x.dtype)), x.amax(1)),
+]
+
+
+@pytest.mark.parametrize("seed", [*range(3), *map(wide, range(3, 72))])
+def test_reductions_over_the_channels_of_odd_feature_maps(seed, device):
+    rng = random.Random(seed)
+    dtype = rng.choice([torch.int8, torch.int16, torch.int16, torch.int32, torch.int64])
+    channels, side = (
+        rng.choice([3, 21, 96, 100, 192, 200, 384, 520, 1100]),
+        rng.choice([3, 5, 7, 10, 13, 14, 19]),
+    )
+    shape = [70_000 // (channels * side * side * dtype.itemsize) + 2, channels, side * side]
+    out, x = (
+        window(rng, shape, dtype) if rng.random() < 0.25 else random_tensor(*shape, dtype=dtype)
+        for _ in range(2)
+    )
+    options = {"use_tensor_descriptor": rng.choice([None, True]), "dynamic": rng.random() < 0.1}
+    check(
+        DOWN_THE_COLUMNS[seed % 3], out, x, random_tensor(channels, 1, dtype=dtype), device=device, **options
+    )
+
+
 def test_one_kernel_serves_every_start_and_pitch(device):
     def function(x):
         return x * 2
@@ -70,6 +96,10 @@ def sliced(function):
 
 def biased_silu(x):
     return functional.silu(x + x[0])
+
+
+def channel_norm(x):
+    return functional.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2])
 
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -93,6 +123,12 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
         wide(sliced(lambda x: x.softmax(1)), (16_000, 78), BF16, id="softmax of 77"),
         wide(sliced(lambda x: x.sum(1)), (6000, 198), BF16, id="sums of 197"),
         wide(lambda x: x.sum(0), (2400, 1031), BF16, id="column sums"),
+        pytest.param(channel_norm, (2, 384, 14, 14), F16, id="norm of 14 x 14"),
+        wide(channel_norm, (8, 384, 14, 14), F32, id="norm of 14 x 14 in f32"),
+        wide(channel_norm, (16, 768, 7, 7), F16, id="norm of 7 x 7"),
+        wide(channel_norm, (16, 192, 13, 13), F16, id="norm of 13 x 13"),
+        wide(channel_norm, (8, 96, 27, 27), F16, id="norm of 27 x 27"),
+        wide(lambda x: x.softmax(1), (16, 384, 7, 7), F16, id="softmax over channels"),
     ],
 )
 def test_the_counts_meet_the_goals_of_aligned_rows(function, shape, dtype):

@@ -98,6 +98,12 @@ def test_store_is_transposed_by_the_order_and_load_by_its_inverse(run_exported, 
     assert calls(export(launch), "tl.trans") == 2 * use_tensor_descriptor
 
 
+def test_cluster_of_three_becomes_one_program(run_exported):
+    x = random_tensor(1, 192, 169, dtype=torch.int16)
+    (launch,) = run_exported(lambda x: x - x.amax(1, keepdim=True), torch.cat([x, -x]))
+    assert launch.grid[0] == 2 * 3
+
+
 def exact_floats(x, y):
     picked = torch.where((x < y) ^ (x <= 0.5) | (x == y) & (x != 2), x - y, -x)
     rounded = x.floor() + y.ceil() * x.trunc() + y.round()

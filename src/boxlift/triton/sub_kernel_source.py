@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from boxlift.core.elements import Element
-from boxlift.core.integers import ceil_div
+from boxlift.core.integers import ceil_div, next_power_of_2
 from boxlift.fusion.buffers import Buffer, Input, Scalar
 from boxlift.fusion.expression import ExprVisitor, Node, ScalarExpr
 from boxlift.fusion.ops import Op
@@ -41,7 +41,7 @@ class SubKernelSource(ExprVisitor[TritonValue]):
         self._planned, self._plan = planned, planned.sub_kernel
         # Triton has no reductions across a cluster, so one program takes the tiles of all its blocks.
         self._tile = list(self._plan.tile.padded)
-        self._tile[self._plan.cluster_axis] *= self._plan.cluster
+        self._tile[self._plan.cluster_axis] *= next_power_of_2(self._plan.cluster)
         self._masks_rows = True
         self.body = FunctionBody(planned.nest.shape, self._tile, _VARIABLES)
         self.reductions: dict[Op, None] = {}

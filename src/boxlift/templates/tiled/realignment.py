@@ -27,17 +27,21 @@ PADDING_BYTES = limits.SECTOR_BYTES + limits.MAX_ACCESS_BYTES
 """Room for a row's shift. It also makes the pitch an odd number of vectors, which staggers the banks."""
 
 
-def is_misaligned(access: Access) -> bool:
-    """Whether the access streams contiguous rows that are worth realigning."""
+def streams_rows(access: Access) -> bool:
+    """Whether the access streams contiguous rows of a tensor that is large enough to repay longer code."""
     if isinstance(access, IndexedAccess) or access.is_scratch or access.per_row or not access.is_streamed:
         return False
+    return hint(access.view.bytes) >= MIN_VIEW_BYTES and access.strides[-1] == 1
+
+
+def is_misaligned(access: Access) -> bool:
+    """Whether the access streams contiguous rows that are worth realigning."""
     size = access.element_bytes
     # A warp that takes one element for each lane moves a whole cache line only if they are words.
     shortest = MIN_RUN_BYTES if size >= limits.BANK_BYTES else BANK_ROW_BYTES
     return (
-        hint(access.view.bytes) >= MIN_VIEW_BYTES
+        streams_rows(access)
         and hint(access.shape[-1]) * size >= shortest
-        and access.strides[-1] == 1
         and access.max_vector * size < limits.MAX_ACCESS_BYTES
     )
 

@@ -72,9 +72,13 @@ def pointer_route(access: Access, tiling: Tiling, *, has_transpose: bool) -> Rou
     return Route.STAGED if access.max_vector < _held_vector(access, tiling) else Route.DIRECT
 
 
-def with_packed_rows(routes: Routes, tile: BlockShape, target: Target) -> Routes:
+def with_packed_rows(routes: Routes, tiling: Tiling, target: Target) -> Routes:
+    tile = tiling.tile
     packed = {
-        a: Route.PACKED for a, route in routes.items() if route is Route.DIRECT and packed_transfer(a, tile)
+        a: Route.PACKED
+        for a, route in routes.items()
+        if (route is Route.DIRECT or (route is Route.STAGED and _held_vector(a, tiling) == 1))
+        and packed_transfer(a, tile)
     }
     return routes | packed if fits_in_block(routes | packed, tile, target) else routes
 

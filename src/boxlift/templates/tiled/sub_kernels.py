@@ -22,6 +22,7 @@ from boxlift.templates.accesses import Access
 from boxlift.templates.operands import Argument, Iota, Operand, Route, Transfer, transfers_of, with_numbers
 from boxlift.templates.template import PlannedNest, PlanOptions
 from boxlift.templates.tiled import routes as routing
+from boxlift.templates.tiled.columns import wide_tile
 from boxlift.templates.tiled.configs import UNTUNED, TileConfig
 from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, Tiling, even_share, search_tile
 from boxlift.templates.tiled.tma_eligibility import Choice, choose_method
@@ -168,6 +169,9 @@ def plan_sub_kernel(nest: Nest, options: PlanOptions, config: TileConfig = UNTUN
     if takes_one_pass and ops.isdisjoint((Op.ONLINE_SOFTMAX, Op.WELFORD)):
         # Unlike those two, an argmax is cheaper in one pass even where a block could hold its rows.
         return _plan_for_cluster(rewritten, options, config, 1)
+    wide = wide_tile(nest)
+    if wide and (planned := _plan_for_cluster(nest, options, config, wide.cluster, wide.run)):
+        return planned
     planned, spread = (
         _plan_for_cluster(nest, options, config, 1),
         _cluster_to_fill_the_chip(nest, options.target),
@@ -208,7 +212,9 @@ def least_cluster(nest: Nest, target: Target) -> int:
     return min(next_power_of_2(ceil_div(row, share)), _largest_cluster(nest, target))
 
 
-def _plan_for_cluster(nest: Nest, options: PlanOptions, config: TileConfig, cluster: int) -> TiledNest | None:
+def _plan_for_cluster(
+    nest: Nest, options: PlanOptions, config: TileConfig, cluster: int, run: int = 1
+) -> TiledNest | None:
     target = options.target
     cluster_axis = max(nest.reduced, key=nest.shape.__getitem__) if cluster > 1 else 0
     share = _share_of_cluster(nest, cluster_axis, cluster) if cluster > 1 else nest
@@ -228,7 +234,7 @@ def _plan_for_cluster(nest: Nest, options: PlanOptions, config: TileConfig, clus
         }
     while True:
         by_tma = [access for access in accesses if choices[access].tma]
-        tiling = search_tile(share, accesses, by_tma, config, target)
+        tiling = search_tile(share, accesses, by_tma, config, target, run)
         if column_ops and math.prod(tiling.tile.keeping(nest.reduced)) > MIX_ORDER_SHARE_ELEMENTS:
             return None
         routes = {each: routing.pointer_route(each, tiling, has_transpose=has_transpose) for each in accesses}
@@ -240,8 +246,8 @@ def _plan_for_cluster(nest: Nest, options: PlanOptions, config: TileConfig, clus
         dropped = max(reversed(by_tma), key=lambda access: (access.per_row, access.is_transposed))
         choices[dropped] = Choice(False, "BOX-BYTES: with its boxes, the tile would not fit in one block")
 
-    if cluster == 1:
-        routes = routing.with_packed_rows(routes, tiling.tile, target)
+    if cluster == 1 or len(nest.shape) - 1 not in nest.reduced:
+        routes = routing.with_packed_rows(routes, tiling, target)
     routes = routing.with_realigned_rows(routes, tiling.tile, target)
     tiling = routing.with_fewest_bank_passes(routes, tiling, nest.reduced)
     layout = routing.computing_layout(routes, tiling, nest.reduced)

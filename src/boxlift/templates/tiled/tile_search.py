@@ -56,9 +56,17 @@ class Tiling:
 
 
 def search_tile(
-    nest: Nest, accesses: Sequence[Access], by_tma: Collection[Access], config: TileConfig, target: Target
+    nest: Nest,
+    accesses: Sequence[Access],
+    by_tma: Collection[Access],
+    config: TileConfig,
+    target: Target,
+    run: int = 1,
 ) -> Tiling:
-    """Starts from the least legal tile, and doubles it until each thread has its share of work."""
+    """Starts from the least legal tile, and doubles it until each thread has its share of work.
+
+    `run` is the least extent along the last axis.
+    """
     streams = [access for access in accesses if access.is_streamed]
     streams = streams or [access for access in accesses if not access.per_row] or list(accesses)
     sizes = [access.element_bytes for access in streams]
@@ -71,7 +79,12 @@ def search_tile(
 
     ceilings = [ceiling(size) for size in nest.shape]
     vectors = _widest_vectors(streams, ceilings)
-    if has_transpose:
+    last = len(nest.shape) - 1
+    if run > 1:
+        # Lanes lie along the run, so that they need no shuffles. They fill the banks if its rows are aligned.
+        aligned = [access.element_bytes for access in by_tma if access.axes[-1:] == (last,)]
+        vectors[last] = max(limits.BANK_BYTES // min(aligned, default=limits.BANK_BYTES), 1)
+    elif has_transpose:
         # Misaligned rows are free of bank conflicts only in whole vectors, which takes a larger microtile.
         most = MICROTILE_ELEMENTS * (2 if any(map(is_misaligned, streams)) else 1)
         microtile = min(most, unroll, 2 * per_thread)
@@ -83,6 +96,7 @@ def search_tile(
     threads = int(THREADS * config.thread_factor)
 
     tile = _least_tile(nest, accesses, by_tma, vectors)
+    tile[last] = max(tile[last], run)
     fullness = _fullness(nest, tile, least)
     usual = nearest_power_of_2(threads * per_thread / fullness)
     if nest.is_persistent and not isinstance(nest, MixOrderNest):
