@@ -12,7 +12,7 @@ from torch import Tensor
 from boxlift.core.elements import Element
 from boxlift.fusion.expression import Expr
 from boxlift.fusion.ops import Op
-from boxlift.pytorch.nodes import OWN_NAMESPACE
+from boxlift.pytorch.nodes import OWN_NAMESPACE, aten
 
 _ROUNDS = 10
 _MULTIPLIER = 0xD256D193
@@ -60,7 +60,7 @@ def asserted_probability(p: Expr) -> Expr:
 @torch.library.custom_op(f"{OWN_NAMESPACE}::probability", mutates_args=())
 def probability(p: Tensor) -> Tensor:
     """A copy of `p`, with the assertion that each element lies in [0, 1]."""
-    torch.ops.aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), _BAD_PROBABILITY)
+    aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), _BAD_PROBABILITY)
     return p.clone()
 
 
