@@ -24,7 +24,6 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, active_fake_mode
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -71,7 +70,6 @@ __all__ = [
     "disable_proxy_modes_tracing",
     "get_decompositions",
     "is_non_overlapping_and_dense_or_false",
-    "min_cut_rematerialization_partition",
     "statically_known_true",
     "suggest_memory_format",
     "sym_eq",

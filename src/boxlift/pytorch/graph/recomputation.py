@@ -7,12 +7,14 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from boxlift.pytorch._compat import min_cut_rematerialization_partition
+from boxlift.pytorch._compat.min_cut import min_cut_partition
 from boxlift.pytorch.graph.attention_ops import drop_unused_block_lists
 from boxlift.pytorch.graph.storage import input_updates
-from boxlift.pytorch.nodes import aten, fake, final_users, is_plain, moves_data, root
+from boxlift.pytorch.nodes import aten, final_users, moves_data, op_name, root, viewed
+from boxlift.pytorch.ops.elementwise import DEFINITIONS
 
-_DETACHED = "boxlift_detached"
+_RECOMPUTABLE = DEFINITIONS.keys() - {"binary_cross_entropy", "philox"}
+"""The elementwise ops, but for one that asserts and one that costs more than reading its result."""
 
 
 def split_joint_graph(
@@ -20,30 +22,18 @@ def split_joint_graph(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward and the backward graph. This is AOTAutograd's `partition_fn`."""
     drop_unused_block_lists(joint.graph)
-    # The partitioner knows views only as Inductor spells them, and would save the result of any other.
-    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
-        if is_plain(fake(node)):
-            node.target, node.meta[_DETACHED] = aten.alias.default, True
-    for node in joint.graph.find_nodes(op="call_function", target=aten.transpose.int):
-        if is_plain(fake(node)) and (axes := list(range(fake(node).dim()))):
-            source, first, second = node.args
-            axes[first], axes[second] = axes[second], axes[first]
-            node.target, node.args = aten.permute.default, (source, axes)
     for node in _snapshots(joint.graph):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
-    # Autograd takes an alias for a view, and so would not tell a detached result from its source.
-    for node in forward.graph.nodes:
-        if node.meta.pop(_DETACHED, False):
-            node.target = aten.detach.default
-    forward.recompile()
-    return forward, backward
+    ops = [node for node in joint.graph.nodes if op_name(node)]
+    views = {node.target.overloadpacket for node in ops if viewed(node)}
+    recomputable = {node.target.overloadpacket for node in ops if op_name(node) in _RECOMPUTABLE}
+    return min_cut_partition(joint, inputs, views, recomputable, **settings)
 
 
 def _snapshots(graph: fx.Graph) -> Iterator[fx.Node]:
     """The ops whose input may have changed by the time of the backward, which so cannot repeat them.
 
-    They read an input that the graph updates, or they clone one, as code does before it writes to a tensor.
+    They read an input that the graph updates, or they copy one, as code does before it writes to a tensor.
     """
     for destination, _ in input_updates(graph):
         readers = filter(moves_data, final_users(destination))
@@ -52,3 +42,6 @@ def _snapshots(graph: fx.Graph) -> Iterator[fx.Node]:
         keeps_layout = clone.kwargs.get("memory_format") in (None, torch.preserve_format)
         if keeps_layout and root(clone.all_input_nodes[0]).op == "placeholder":
             yield clone
+    for copy in graph.find_nodes(op="call_function", target=aten.copy.default):
+        if root(copy.all_input_nodes[-1]).op == "placeholder":
+            yield copy
