@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from torch import fx
 
@@ -12,6 +12,8 @@ from boxlift.pytorch.graph.tasks import Task, size_bytes
 
 PEAK_SLACK_BYTES = 1 << 20
 """How far the peak may rise so that regions can share launches."""
+_MAX_MOVES = 16
+_MOVED_BUFFERS = 8
 
 
 def order(tasks: Sequence[Task], freeable: Container[fx.Node]) -> list[Task]:
@@ -19,7 +21,7 @@ def order(tasks: Sequence[Task], freeable: Container[fx.Node]) -> list[Task]:
     memory = _Memory(tasks, freeable)
     on_demand = _on_demand(tasks)
     best = min(_freeing_first(on_demand, memory), on_demand, key=lambda each: max(memory.profile(each)))
-    return merged(_sharing_launches(best, memory))
+    return merged(_sharing_launches(_with_lower_peak(best, memory), memory))
 
 
 class _Memory:
@@ -111,6 +113,42 @@ def _freeing_first(tasks: Sequence[Task], memory: _Memory) -> list[Task]:
             waiting[other] -= 1
             offer(other)
     return list(done)
+
+
+def _with_lower_peak(tasks: list[Task], memory: _Memory) -> list[Task]:
+    """Moves tasks across the time of the peak, for as long as that lowers it."""
+    profile = memory.profile(tasks)
+    for _ in range(_MAX_MOVES):
+        moves = _moves_across(tasks, profile.index(max(profile)), memory)
+        moved = min(moves, key=lambda each: max(memory.profile(each)), default=tasks)
+        if max(lower := memory.profile(moved)) > max(profile) - PEAK_SLACK_BYTES:
+            break
+        tasks, profile = moved, lower
+    return tasks
+
+
+def _moves_across(tasks: list[Task], time: int, memory: _Memory) -> Iterator[list[Task]]:
+    """Orders in which one of the largest buffers alive at `time` dies before it, or is made after it."""
+    before, peak, after = tasks[:time], tasks[time], tasks[time + 1 :]
+    makers, later = {node: task for task in before for node in task.results}, set(after)
+    alive = (
+        node
+        for node, size in memory.sizes.items()
+        if size > PEAK_SLACK_BYTES and (node in makers or node.op == "placeholder")
+        if not later.isdisjoint(memory.readers[node])
+    )
+    for node in heapq.nlargest(_MOVED_BUFFERS, alive, key=memory.sizes.__getitem__):
+        early = memory.readers[node] & later
+        for task in reversed(after):
+            early |= task.waits_for if task in early else set()
+        if peak not in early:
+            yield [*before, *sorted([peak, *after], key=lambda task: task not in early)]
+        if node in makers:
+            late = {makers[node]}
+            for task in (*before, peak):
+                late |= set() if late.isdisjoint(task.waits_for) else {task}
+            if peak not in late:
+                yield [*sorted([*before, peak], key=late.__contains__), *after]
 
 
 def _sharing_launches(tasks: Sequence[Task], memory: _Memory) -> list[list[Task]]:

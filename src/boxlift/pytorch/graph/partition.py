@@ -57,9 +57,7 @@ def partition(
     partitioner.rules.update(padded_rules(partitioner.rules, execution.options))
     shown = {node for node in graph.nodes if shows_cloned_storage(node, written)}
     tasks = group(find_tasks(graph, partitioner.rules, partitioner.given, written, shown))
-    # A backward graph's arguments are saved tensors and gradients, most of which nothing else holds.
-    freeable = set(graph.find_nodes(op="placeholder")) if backward else set()
-    partitioner.emit(order(tasks, freeable), NodeFacts(names, guarded, shown), written, donated)
+    partitioner.emit(order(tasks, donated), NodeFacts(names, guarded, shown), written, donated)
     return host_function(partitioner.graph, module, execution)
 
 
