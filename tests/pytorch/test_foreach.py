@@ -36,6 +36,19 @@ def test_values_that_outlast_other_updates_are_not_stored():
     assert only_launch(boxlift.explain(decayed, *tensors)).bytes == 3 * 7 * tensors[0].nbytes
 
 
+def test_a_counter_and_zeroed_gradients_send_no_tensor_through_a_temporary():
+    def step(parameters, gradients, count):
+        count += 1
+        torch._foreach_sub_(parameters, torch._foreach_div(gradients, count))
+        torch._foreach_zero_(gradients)
+
+    parameters, gradients = ([torch.randn(64, 32), torch.randn(1000)] for _ in range(2))
+    log = check(
+        lambda p, q, g, h, count: step([p, q], [g, h], count), *parameters, *gradients, torch.ones(())
+    )
+    assert log.bytes < 4.1 * sum(each.nbytes for each in parameters)
+
+
 def test_more_tensors_take_no_more_code():
     def launch(count):
         tensors = [torch.empty(1024 * (512 + size), device="meta") for size in range(count)]

@@ -29,6 +29,47 @@ def test_the_backward_recomputes_cheap_values():
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(function(x), x))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.float().T.log_softmax(1),
+        lambda x: functional.hardswish(x.float() * 2).exp(),
+        lambda x: (x.float() * 2).split([4, 60], 1)[1].sin(),
+    ],
+    ids=["copy", "hardswish", "split_with_sizes"],
+)
+def test_ops_that_inductor_lacks_are_recomputed_too(function):
+    x, saved = torch.randn(64, 64, dtype=torch.bfloat16, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = compile_with_boxlift(lambda x: function(x).sum())(x)
+    assert sum(each.nbytes for each in saved) < 1.1 * x.nbytes
+    torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(function(x).sum(), x))
+
+
+def test_the_readers_of_one_large_value_run_before_another_is_made():
+    def function(x):
+        first, second = x.cumsum(0), x.cumsum(1)
+        return first @ first[0].cumsum(0), second
+
+    x = meta(4096, 4096)
+    assert boxlift.explain(function, x).peak_bytes < 1.01 * x.nbytes
+
+
+def test_a_large_gradient_is_made_when_little_else_is_alive():
+    def loss(x, wide, square):
+        return (torch.relu(x @ wide) @ square).sum()
+
+    x, wide, square = (meta(*shape, requires_grad=True) for shape in [(512, 64), (64, 8192), (8192, 8192)])
+    log = boxlift.explain(lambda *args: loss(*args).backward(), x, wide, square)
+    # The hidden values are needed for the largest gradient. Their own gradient has been used up by then.
+    assert log.peak_bytes < square.nbytes + 1.5 * 512 * 8192 * 4
+
+
+def test_a_norm_of_a_sum_over_another_axis_is_one_more_kernel():
+    log = check(lambda x: functional.normalize(x.sum(1), dim=-1), whole(4, 24, 40), exact=False)
+    assert len(log.launches) <= 2
+
+
 def test_nothing_is_recomputed_from_an_input_that_the_forward_updates():
     def function(w, count):
         result = w * (count + 1)

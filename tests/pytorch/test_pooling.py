@@ -44,3 +44,12 @@ def test_backward_op_takes_indices_from_elsewhere():
         return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, *settings, indices)
 
     only_launch(check(function, values, x, indices))
+
+
+def test_a_chain_of_poolings_is_a_kernel_for_each():
+    def pyramid(x):
+        for _ in range(3):
+            x = F.max_pool2d(x, 5, 1, 2)
+        return x
+
+    assert len(check(pyramid, torch.randn(1, 2, 14, 14)).launches) == 3

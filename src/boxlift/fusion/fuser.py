@@ -1,10 +1,11 @@
 """Decides which buffers are stored, which nests share their loads, and what must wait for what."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 
 from boxlift.fusion.buffers import (
     Buffer,
@@ -62,9 +63,10 @@ def fuse(
     matched = {buffer: template for buffer in buffers for template in templates if template.matches(buffer)}
     stored = _too_deep(buffers) | set(matched) | partly_read(asserting, buffers, written)
     stored.update(buffer for buffer in buffers if isinstance(buffer, Scattered))
+    requested: list[Derived] = []
 
     def staged(stored: set[Derived]) -> list[Stage]:
-        """Adds to `stored` whatever else has to be in memory."""
+        """Adds to `stored`, and to `requested`, whatever else has to be in memory."""
         while True:
             try:
                 in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
@@ -76,8 +78,13 @@ def fuse(
             except NeedsStoring as request:
                 assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
                 stored.add(request.buffer)
+                requested.append(request.buffer)
 
     stages = staged(stored)
+    for reduction in _stored_before_a_source(requested):
+        other = staged(fewer := stored - {reduction})
+        if len(other) < len(stages) and _moved_bytes(other) <= _moved_bytes(stages):
+            stages, stored = other, fewer
     # An output that a reduction reads too is computed in that reduction's kernel, unless it is stored first.
     for output in possible_epilogues(buffers, matched):
         if output in outputs and output not in stored and not is_epilogue(output, stages):
@@ -85,6 +92,15 @@ def fuse(
             if is_epilogue(output, other) and _moved_bytes(other) < _moved_bytes(stages):
                 stages, stored = other, more
     return stages
+
+
+def _stored_before_a_source(requested: Sequence[Derived]) -> list[Derived]:
+    """The reductions that may have failed to inline only because one of their sources was not yet stored."""
+    return [
+        buffer
+        for number, buffer in enumerate(requested)
+        if isinstance(buffer, Reduced) and not set(_topological([buffer])).isdisjoint(requested[number + 1 :])
+    ]
 
 
 def _moved_bytes(stages: Sequence[Stage]) -> int:
@@ -108,11 +124,24 @@ def _topological(roots: Sequence[Buffer]) -> list[Derived]:
 
 
 def _too_deep(buffers: Sequence[Derived]) -> set[Derived]:
-    depths: dict[Buffer, int] = {}
-    for buffer in buffers:
-        depth = 1 + max((depths.get(view.buffer, 0) for view in sources(buffer)), default=0)
-        depths[buffer] = depth % MAX_DEPTH
-    return {buffer for buffer in buffers if not depths[buffer]}
+    """Where to cut chains that are too long: at the buffer with the most readers, and else at the end.
+
+    A deep buffer that is read all along the rest of a chain would start each later part deep again.
+    """
+    readers = Counter(view.buffer for buffer in buffers for view in sources(buffer))
+    stored: set[Derived] = set()
+    chains: dict[Buffer, tuple[Derived, ...]] = {}
+    position = 0
+    while position < len(buffers):
+        buffer = buffers[position]
+        longest = max((chains.get(view.buffer, ()) for view in sources(buffer)), key=len, default=())
+        chains[buffer] = () if buffer in stored else (*longest, buffer)
+        if len(chains[buffer]) < MAX_DEPTH:
+            position += 1
+            continue
+        stored.add(cut := max(reversed(chains[buffer][MAX_DEPTH // 4 :]), key=readers.__getitem__))
+        position = buffers.index(cut)
+    return stored
 
 
 def _schedule(
@@ -187,11 +216,21 @@ def _schedule(
         yield share_loads(results, fits)
         yield alone
     else:
-        detours = [_through_temporary(nest) for nest in writes]
-        yield share_loads(results + [first for first, _ in detours], fits)
-        copies = [second for _, second in detours]
-        # Where destinations overlap, the last write holds.
-        yield from [copies] if _is_safe(copies) else ([copy] for copy in copies)
+        yield from _with_temporaries(results, writes, fits)
+
+
+def _with_temporaries(results: Stage, writes: Stage, fits: Callable[[Nest], bool]) -> Iterator[Stage]:
+    """The last stages, in which each write that would race with another access goes through a temporary."""
+    first = list(writes)
+    copies: dict[int, Nest] = {}
+    while racing := set(_racing_stores(stage := share_loads(results + first, fits))):
+        for number, nest in enumerate(first):
+            if any(map(nest.stores[0].may_overlap, racing)):
+                first[number], copies[number] = _through_temporary(nest)
+    yield stage
+    last = [copies[number] for number in sorted(copies)]
+    # Where destinations overlap, the last write holds.
+    yield from [last] if _is_safe(last) else ([copy] for copy in last)
 
 
 def _zeroing(buffer: Derived) -> list[Nest]:
@@ -216,11 +255,16 @@ def _changes_nothing(nest: Nest) -> bool:
 
 def _is_safe(stage: Stage) -> bool:
     """Whether each element of an input is written at most once, and then read only by its writer's block."""
+    return next(_racing_stores(stage), None) is None
+
+
+def _racing_stores(stage: Stage) -> Iterator[View]:
+    """The stores to inputs that keep the stage from being safe."""
     accesses = [
         (nest, store, True) for nest in stage for store in nest.stores if isinstance(store.buffer, Input)
     ]
     if not accesses:
-        return True
+        return
     accesses += [
         (nest, load, False) for nest in stage for load in nest.loads if isinstance(load.buffer, Input)
     ]
@@ -231,9 +275,8 @@ def _is_safe(stage: Stage) -> bool:
         for other_nest, other, other_is_store in reaching:
             is_own_load = is_store != other_is_store and nest is other_nest and view.coincides(other)
             if (is_store or other_is_store) and not is_own_load and view.may_overlap(other):
-                return False
+                yield from compress((view, other), (is_store, other_is_store))
         reaching.append((nest, view, is_store))
-    return True
 
 
 def _through_temporary(nest: Nest) -> tuple[Nest, Nest]:

@@ -39,6 +39,9 @@ from boxlift.fusion.sizes import DynamicSize
 
 MAX_PIECES = 64
 """A consumer is cut into at most this many nests before the slice insertion is stored instead."""
+MAX_REPEATED_NODES = 256
+"""How much code the second and later gathers of one buffer may take to compute it again. Past that it is
+stored, or a chain of poolings would grow by the size of a window with each."""
 
 
 @dataclass
@@ -159,6 +162,7 @@ class _Inliner:
         self._builder = NestBuilder()
         self._values: dict[tuple[View, _Indices], Expr] = {}
         self._operands: dict[Expr, frozenset[int]] = {}
+        self._repeated_nodes: dict[tuple[Buffer, _Indices], int] = {}
         self._reduced: list[int] = []
         self.reductions: list[Reduced] = []
         """The reductions that have been inlined, innermost first."""
@@ -228,7 +232,14 @@ class _Inliner:
         table, *views = (_compose(each, coordinates, view.shape) for each in views)
         indices = [self._read(each, picked) for each in views]
         shape, strides = table.shape + source.shape[rank:], table.strides + source.strides[rank:]
+        nodes, key = self._builder.expression.nodes, (source.buffer, picked)
+        known = len(nodes)
         value = self._read(replace(table, shape=shape, strides=strides), (*picked, *indices))
+        if isinstance(source.buffer, Derived) and source.buffer not in self._stored:
+            repeated = self._repeated_nodes[key] + len(nodes) - known if key in self._repeated_nodes else 0
+            if repeated > MAX_REPEATED_NODES:
+                raise NeedsStoring(source.buffer)
+            self._repeated_nodes[key] = repeated
         operands = self._operands[value].union(*(self._operands[index] for index in indices))
         if len(operands) >= MAX_OPERANDS:
             derived = (each.buffer for each in (source, *buffer.indices) if each.buffer not in self._stored)

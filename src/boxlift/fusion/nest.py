@@ -10,7 +10,17 @@ from operator import mul
 
 from boxlift.core.elements import Element
 from boxlift.core.integers import minimum
-from boxlift.fusion.buffers import IOTA, IndexedView, Scalar, View, coalesce, loop_order, memory_order, packed
+from boxlift.fusion.buffers import (
+    IOTA,
+    IndexedView,
+    Input,
+    Scalar,
+    View,
+    coalesce,
+    loop_order,
+    memory_order,
+    packed,
+)
 from boxlift.fusion.expression import Expr, ExprBuilder, ScalarExpr
 from boxlift.fusion.ops import Op
 
@@ -201,10 +211,12 @@ def _loads_by_data(nest: Nest) -> dict[View, View]:
     """The loads that are not broadcast, each under a form that no permutation or reshape changes.
 
     Random numbers are a long computation on a seed and a counter, so their counter is worth sharing too.
+    So is an input that the nest overwrites, which only the nest that reads the old value can do at once.
     """
     rank, views = sum(size > 1 for size in nest.shape), list(nest.loads)
     if nest.expression.cost >= RANDOM_NUMBER_COST and not all(map(memory_order, views)):
         views += [view for view in nest.views if view.buffer is IOTA]
+    views += [store for store in nest.stores if isinstance(store.buffer, Input)]
     whole = (view for view in views if len(memory_order(nest.outline(view))) == rank)
     return {} if nest.scatters else {coalesce(view, [view])[0]: view for view in whole}
 
