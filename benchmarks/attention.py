@@ -1,7 +1,8 @@
 """Compares the machine code of attention's main loops with Triton's for the same tiles. It needs no GPU.
 
 Each warpgroup has 64 rows of a tile on both sides, so the counts are of the same work for each warp.
-Triton's loops have no mask. Ours hold the masks behind branches, so they are counted with and without those.
+Triton's loops have no mask. Ours hold the masks and the code for huge scores behind branches, so they are
+counted with and without those.
 """
 
 import re
@@ -101,6 +102,7 @@ def boxlift_ptx(head: int, *, causal: bool = False, windowed: bool = False, trai
 
     inputs = (torch.empty(8, 16, LENGTH, head, dtype=torch.bfloat16, device="meta") for _ in "qkv")
     log = boxlift.explain(attend, *(each.requires_grad_(trains) for each in inputs))
+    assert not log.fallbacks, log.fallbacks
     return [launch.ptx for launch in log.launches if "wgmma" in launch.ptx][-1]
 
 
@@ -120,11 +122,12 @@ def overlapped_share(loop: list[str]) -> float:
 
 
 def unmasked_step(instructions: list[str], labels: dict[str, int]) -> list[str]:
-    """The loop without the stretches that compare coordinates or select scores, if a branch skips them."""
+    """The loop without the stretches that a branch skips: those for masks, and those for huge scores."""
     loop, skipped = loop_positions(instructions, labels, *MAIN_LOOP), set[int]()
     for stretch in skippable(instructions, labels):
         texts = instructions[stretch.start : stretch.stop]
-        if count(texts, r"\b(ISETP|F?SEL)\b") >= MIN_MASKED_SCORES and not count(texts, "HGMMA|MUFU|ST[SG]"):
+        is_rare = count(texts, r"\b(ISETP|F?SEL|FADD)\b") >= MIN_MASKED_SCORES
+        if is_rare and not count(texts, "HGMMA|MUFU|ST[SG]"):
             skipped.update(stretch)
     return [instructions[position] for position in loop if position not in skipped]
 

@@ -10,6 +10,7 @@ from support.attention import (
     assert_assembles_cleanly,
     assert_near,
     masking,
+    on_a_grid,
     operands,
     reference,
     run,
@@ -62,8 +63,21 @@ def test_a_mask_of_the_lowest_float_keeps_its_row_uniform(device):
     q, k, v = operands(70, 45, heads=1, width=8)
     mask = torch.randn(70, 45, dtype=torch.bfloat16)
     mask[3], mask[5], mask[:, 7] = torch.finfo(mask.dtype).min, -math.inf, -math.inf
+    mask[9, :20] = -1e9
     out, _ = run(partial(sdpa, scale=-0.5), q, k, v, mask, device=device)
     assert_near(out, reference(q, k, v, lambda scores, *_: scores + mask, -0.5)[0])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(70, 300), pytest.param(3, 600, marks=pytest.mark.wide)], ids=["whole", "split"]
+)
+def test_scores_of_any_size(queries, keys, device):
+    """Neighbouring rows have scores from about 1 to 10**9, and two of each row's keys tie."""
+    q, k, v = map(on_a_grid, operands(queries, keys, heads=1, width=32, dtype=torch.float16))
+    q *= 2.0 ** (13 - torch.arange(queries)[:, None] * 5 % 32)
+    k = k[:, :, : keys // 2].repeat(1, 1, 2, 1) * 2**13
+    out, _ = run(partial(sdpa, scale=3.0), q, k, v, device=device)
+    assert_near(out, reference(q, k, v, scale=3.0)[0])
 
 
 def test_changing_lengths_share_a_kernel(device):
@@ -75,6 +89,16 @@ def test_changing_lengths_share_a_kernel(device):
             given = operands(queries, keys, width=32)
             assert_near(compiled(*(each.to(device) for each in given)), reference(*given, CAUSAL)[0])
     assert len(log.launches) == 3 and len({launch.ptx for launch in log.launches}) == 1
+
+
+@pytest.mark.wide
+def test_nothing_past_the_last_key_or_in_a_masked_key_matters(device):
+    q, k, v = operands(70, 64, heads=1, width=32)
+    k[:, :, 40:], v[:, :, 50:], valid = math.nan, math.nan, torch.arange(50)[None] < 40
+    out, _ = run(
+        lambda q, k, v, valid: sdpa(q, k[:, :, :50], v[:, :, :50], valid), q, k, v, valid, device=device
+    )
+    assert_near(out, reference(q, k[:, :, :40], v[:, :, :40])[0])
 
 
 def test_what_pytorch_would_take_apart_stays_whole():

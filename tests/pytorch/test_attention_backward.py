@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emulator.mutation import fields
-from support.attention import assert_assembles_cleanly, operands, shrink_chip
+from support.attention import assert_assembles_cleanly, on_a_grid, operands, shrink_chip
 from support.attention_gradients import (
     FLASH,
     FLASH_BACKWARD,
@@ -137,6 +137,37 @@ def test_masks_that_hide_whole_rows_and_keys_whose_scores_are_all_low():
     mask[0, :, 5], mask[1, :, :, 40:] = -torch.inf, -torch.inf
     mask[0, :, 7] = -200
     check_op(q, k, v, mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("form", "is_on"),
+    [
+        ("plain", False),
+        *(pytest.param(*each, marks=wide) for each in (("plain", True), ("flex", False), ("mod", False))),
+    ],
+)
+def test_huge_scores(form, is_on):
+    """The last queries have scores of about 10**8, so each sees one key. The first step has ordinary ones."""
+    q, k, v = map(on_a_grid, operands(150, 70, 1, width=32, dtype=torch.float16))
+    q[:, :, :128] /= 2**13
+    q[:, :, 128:] *= 2**13
+    score_mod = (lambda s, b, h, i, j: s + (i - j) / 64) if form == "mod" else None
+
+    def function(q, k, v):
+        return (
+            F.scaled_dot_product_attention(q, k, v) if form == "plain" else flex_attention(q, k, v, score_mod)
+        )
+
+    inputs = [each.requires_grad_() for each in (q, k * 2**13, v)]
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    grad_out = torch.randn_like(q)
+    with deterministic(is_on), flex_on_any_device(), boxlift.record() as log:
+        dq, dk, dv = torch.autograd.grad(compiled(function)(*inputs), inputs, grad_out)
+    exact_dq, _, exact_dv = torch.autograd.grad(definition(*exact, score_mod)[0], exact, grad_out.double())
+    assert len(kernels(log)) == 1 + is_on
+    assert_near([dq, dv], [exact_dq, exact_dv])
+    # dK is the f32 rounding of `dP - delta` times the huge queries.
+    assert dk.abs().max() < 0.1
 
 
 @wide

@@ -26,6 +26,11 @@ def operands(queries, keys, heads=2, shared=None, width=64, value_width=None, ba
     return [projected(batch, *each, dtype) for each in sizes]
 
 
+def on_a_grid(tensor):
+    """Multiples of 1/64. Times powers of two, their dot products are exact in f32, in any order."""
+    return (tensor * 64).round() / 64
+
+
 def reference(q, k, v, change=lambda scores, *_: scores, scale=None):
     """The output, the log-sum-exp and the maximum. `change` gets the scores and their four coordinates."""
     q, k, v = (each.double().cpu() for each in (q, k, v))

@@ -11,6 +11,7 @@ from boxlift.language.threads import reread_thread_index
 from boxlift.layout import BlockShape, LinearLayout
 from boxlift.target.fragments import WGMMA_ROWS
 from boxlift.templates.attention.captured import thread_offsets
+from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.match import LOG2_E
 from boxlift.templates.attention.mods import ModPlan, apply_mod, invariants
 from boxlift.templates.attention.problem import KEY, QUERY
@@ -64,7 +65,10 @@ class OnlineSoftmax:
             # A mask may add the lowest float, which leaves no digits for an FMA to cancel.
             exponents = (scores - shift) * factor
         else:
-            exponents = bl.math.fma(scores, factor, shift * -factor)
+            centered, addend = bl.Variable(scores), bl.Variable(shift * -factor)
+            with bl.when(has_large_shift(addend.value)):
+                centered.value, addend.value = scores - shift, 0.0
+            exponents = bl.math.fma(centered.value, factor, addend.value)
         weights = bl.math.exp2(exponents, approx=True)
         fading = bl.math.exp2((self._peak.value - shift) * factor, approx=True)
         count = self._plan.config.keys // _FRAGMENT_COLUMNS

@@ -19,10 +19,11 @@ from boxlift.target.limits import WARP_THREADS
 from boxlift.templates.attention.backward.configs import CONSUMERS
 from boxlift.templates.attention.backward.consumer import Consumer, Storage
 from boxlift.templates.attention.backward.plan import BackwardPlan, Operands
-from boxlift.templates.attention.backward.scores import load_statistics
+from boxlift.templates.attention.backward.scores import LOG_SUM_EXP, finite_sizes, load_statistics
 from boxlift.templates.attention.backward.walk import Grid, Walk
+from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
-from boxlift.templates.attention.problem import AXES, BATCH, HEAD, KEY
+from boxlift.templates.attention.problem import AXES, BATCH, HEAD, KEY, QUERY
 from boxlift.templates.position import tma_copy
 from boxlift.templates.signature import Parameter, declare
 
@@ -83,9 +84,14 @@ def _produce(plan: BackwardPlan, parameters: Operands[Parameter], storage: Stora
             layout = LinearLayout.blocked((1, 1, plan.config.step, 1), WARP_THREADS)
             at = score_position(layout, [*map(step.anew, origin[:-1]), 0], walk.extents)
             statistics = load_statistics(plan, parameters.statistics, at)
+        if storage.is_large is not None:
+            is_large = has_large_shift(finite_sizes(statistics[LOG_SUM_EXP]).max(QUERY, keepdims=True))
         stage, full = wait_empty(storage.ring)
         for tiles, values in zip(storage.statistics, statistics, strict=True):
             bl.store(tiles[stage], values)
+        if storage.is_large is not None:
+            with bl.one_thread():
+                storage.is_large[stage] = is_large.cast(bl.i32)
         bl.sync_warp()
         with bl.one_thread():
             full.arrive_expect_tx(sum(tiles[0].bytes for tiles in storage.streamed))

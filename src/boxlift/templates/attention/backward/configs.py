@@ -91,7 +91,7 @@ class BackwardConfig:
     def shared_bytes(self, work: Workload) -> int:
         operands = (self.rows + self.stages * self.step) * sum(work.widths)
         scores = self.score_buffers * self.exchanged(work.kept, work.sums_dq) * self.rows * self.step
-        floats = CONSUMERS * WGMMA_ROWS * self.staged_columns + 2 * self.stages * self.step
+        floats = CONSUMERS * WGMMA_ROWS * self.staged_columns + self.stages * (2 * self.step + 1)
         scratch = work.captured_sums * _SCRATCH_BYTES
         return (operands + scores) * _OPERAND_BYTES + floats * Element.F32.bytes + scratch
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from boxlift import language as bl
+from boxlift.language.tensors.groups import Predicate
 from boxlift.language.threads import reread_thread_index
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WARPGROUP_THREADS, WGMMA_ROWS
@@ -15,15 +16,21 @@ from boxlift.target.limits import WARP_THREADS
 from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.attention.backward.configs import CONSUMERS
 from boxlift.templates.attention.backward.plan import BackwardPlan, Operands
-from boxlift.templates.attention.backward.scores import ScoreTile, load_statistics
+from boxlift.templates.attention.backward.scores import (
+    DELTA,
+    LOG_SUM_EXP,
+    ScoreTile,
+    finite_sizes,
+    load_statistics,
+)
 from boxlift.templates.attention.backward.walk import Step, Walk
+from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.problem import KEY, QUERY
 from boxlift.templates.attention.transfers import is_leader, matrix, wait_for_stores
 from boxlift.templates.position import TilePosition, allocate_tiles, tma_copy
 from boxlift.templates.signature import Parameter
 
-_LOG_SUM_EXP, _DELTA = range(2)
 _VALUES = 1
 
 
@@ -42,6 +49,9 @@ class Storage:
         rows = config.stages, 1, 1, config.step, 1
         self.statistics = [bl.shared(rows, bl.f32) for _ in plan.statistics if plan.owner == KEY]
         """Those of the streamed queries."""
+        is_flagged = plan.owner == KEY and plan.score_mod is None
+        self.is_large = bl.shared(config.stages, bl.i32) if is_flagged else None
+        """For each stage, whether a log-sum-exp is too large for an FMA."""
         self.loaded = bl.mbarrier.create()
         with bl.one_thread():
             self.loaded.init(arrivals=1)
@@ -106,17 +116,24 @@ class Consumer:
         # dP starts from minus delta, which then takes no registers of its own. ptxas would wait for a running
         # wgmma before it set an accumulator, so this comes first.
         products = bl.wgmma.Accumulator(WGMMA_ROWS, columns)
-        products.write(self._statistic(_DELTA, stage, tile.at).to_layout(tile.at.layout).values)
+        products.write(self._statistic(DELTA, stage, tile.at).to_layout(tile.at.layout).values)
+        is_large = self._has_large_log_sum(stage)
         scores = _started(left[0], right[0])
         bl.wgmma.mma(products, left[1], right[1], pending=None)
         bl.wgmma.wait(1)
         probabilities, weights = tile.probabilities(
-            scores.value, self._statistic(_LOG_SUM_EXP, stage, tile.at)
+            scores.value, lambda: self._statistic(LOG_SUM_EXP, stage, tile.at), is_large
         )
         if self._starts_dv_early:
             bl.wgmma.mma(self._totals[_VALUES], probabilities, streamed[_VALUES], pending=None)
         bl.wgmma.wait(int(self._starts_dv_early))
         return tile.gradient(weights, products.value), probabilities
+
+    def _has_large_log_sum(self, stage: bl.Value) -> Predicate:
+        if self._own_statistics:
+            return has_large_shift(finite_sizes(self._own_statistics[LOG_SUM_EXP]))
+        flags = self._storage.is_large
+        return flags is not None and flags[stage] != 0
 
     def _statistic(self, position: int, stage: bl.Value, at: TilePosition) -> bl.Tensor:
         if self._own_statistics:

@@ -3,11 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from boxlift import language as bl
+from boxlift.language.control import either
+from boxlift.language.tensors.groups import Predicate
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WGMMA_ROWS
 from boxlift.templates.attention.backward.plan import BackwardPlan, CapturedPlan, Operands
@@ -22,6 +24,8 @@ from boxlift.templates.operands import Route
 from boxlift.templates.position import TilePosition
 from boxlift.templates.signature import Parameter
 
+LOG_SUM_EXP, DELTA = range(2)
+"""The positions of the statistics."""
 _WORD_BITS = 32
 
 
@@ -35,6 +39,11 @@ def load_statistics(plan: BackwardPlan, parameters: Sequence[Parameter], at: Til
         log_sum *= LOG2_E
     # In a row that is wholly masked, every probability is then 0 and not NaN.
     return [bl.select(log_sum == -math.inf, math.inf, log_sum), -delta]
+
+
+def finite_sizes(log_sum: bl.Tensor) -> bl.Tensor:
+    """The magnitudes of what `load_statistics` gave, with 0 for a row that is wholly masked."""
+    return bl.select(log_sum == math.inf, 0.0, abs(log_sum))
 
 
 class ScoreTile:
@@ -71,18 +80,29 @@ class ScoreTile:
                 word.value = pinned(functools.reduce(operator.or_, bits))
         return [word.value for word in words]
 
-    def probabilities(self, products: bl.Tensor, log_sum: bl.Tensor) -> tuple[bl.Tensor, list[bl.Tensor]]:
-        """P as an operand of wgmma, and what `gradient` needs: P times each derivative of `score_mod`."""
+    def probabilities(
+        self, products: bl.Tensor, log_sum: Callable[[], bl.Tensor], is_large: Predicate
+    ) -> tuple[bl.Tensor, list[bl.Tensor]]:
+        """P as an operand of wgmma, and what `gradient` needs: P times each derivative of `score_mod`.
+
+        `log_sum` loads the log-sum-exp, and `is_large` says whether it is too large for an FMA.
+        """
         plan, products = self._plan, bl.Tensor(products.values, self.at.layout)
         derivatives: list[bl.Tensor] = []
         if plan.score_mod is None:
-            exponent = bl.math.fma(products, plan.scale * LOG2_E, -log_sum)
+            # The first side rounds as the forward does. Its clamp is for the log-sum-exp of another kernel.
+            values = either(
+                is_large,
+                lambda: bl.minimum(products * plan.scale * LOG2_E - log_sum(), 0.0).values,
+                lambda: bl.math.fma(products, plan.scale * LOG2_E, -log_sum()).values,
+            )
+            exponent = bl.Tensor(values, self.at.layout)
         else:
             score, *derivatives = apply_mod(
                 plan.score_mod, self._parameters.score_mod, self.at, products * plan.scale
             )
             # A mod may add a huge number to a whole row, which leaves no digits for an FMA to cancel.
-            exponent = score * LOG2_E - log_sum if plan.is_base_2 else (score - log_sum) * LOG2_E
+            exponent = score * LOG2_E - log_sum() if plan.is_base_2 else (score - log_sum()) * LOG2_E
         exact = bl.math.exp2(exponent, approx=True)
         if plan.has_unit_derivatives:
             (exact,) = self._masked([exact])
