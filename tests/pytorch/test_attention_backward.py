@@ -130,6 +130,28 @@ def test_a_block_sums_over_its_group_if_the_chip_stays_full(monkeypatch):
     assert launch.grid[0] == 2
 
 
+@pytest.mark.parametrize(
+    ("width", "is_on"),
+    [
+        (32, False),
+        *(pytest.param(n, True, marks=wide) for n in (8, 128, 256)),
+        *(pytest.param(n, False, marks=wide) for n in (72, 128, 160, 256)),
+    ],
+)
+def test_the_parts_of_a_divided_group_are_rounded_once(width, is_on):
+    """Two heads have the same queries. The gradients of all but the last one are large, and cancel."""
+    q, k, v = operands(40, 70, 2, 1, width)
+    q[:, 1] = q[:, 0]
+    grad_out = torch.randn_like(q)
+    grad_out[:, 0, :-1] *= 64
+    grad_out[:, 1, :-1] = -grad_out[:, 0, :-1]
+    arguments, exact = backward_arguments(q, k, v, grad_out)
+    with deterministic(is_on), boxlift.record() as log:
+        assert_near(compiled(lambda *a: FLASH_BACKWARD(*a, 0.0, False))(*arguments), exact)
+    assert len(kernels(log)) == 1 + is_on
+    assert is_on != any("cp.reduce" in launch.ptx for launch in log.launches)
+
+
 def test_masks_that_hide_whole_rows_and_keys_whose_scores_are_all_low():
     """Past the last key, the probability of such a row would be infinite."""
     q, k, v = operands(70, 100, 1, width=32, batch=2)

@@ -38,11 +38,11 @@ def compiled(function, **settings):
     return torch.compile(function, backend="boxlift", options={"use_templates": True}, **settings)
 
 
-def backward_arguments(q, k, v, **mods):
+def backward_arguments(q, k, v, grad_out=None, **mods):
     """What the backward op takes, from the definition's own forward pass, and what it should give."""
     wide = [each.detach().double().requires_grad_() for each in (q, k, v)]
     out, log_sum_exp = definition(*wide, **mods)
-    grad_out = torch.randn_like(out, dtype=q.dtype)
+    grad_out = torch.randn_like(out, dtype=q.dtype) if grad_out is None else grad_out
     exact = torch.autograd.grad(out, wide, grad_out.double())
     rows = log_sum_exp.detach().float().nan_to_num(neginf=0)
     return (grad_out, q, k, v, out.detach().to(q.dtype), rows), exact

@@ -87,7 +87,9 @@ class _BackwardRule(TupleRule):
         )
         delta = _summed(f"{self.name}_delta", whole(terms), [WIDTH])
         rows = self._per_query(log_sum_exp, problem)
-        return AttentionBackward(problem, grad_out, rows, delta, heads_per_slice(problem, target), is_flex)
+        slice_heads = heads_per_slice(problem, target)
+        adds_slices = not self.is_deterministic and slice_heads != problem.group
+        return AttentionBackward(problem, grad_out, rows, delta, slice_heads, adds_slices, is_flex)
 
     def _per_query(self, view: View, problem: AttentionProblem) -> View:
         """A log-sum-exp or its gradient, without the padding that efficient attention gives it."""
@@ -110,13 +112,14 @@ class _BackwardRule(TupleRule):
         return {0: dq, 1: self._of_keys(op, DK, k, k_order), 2: self._of_keys(op, DV, v, v_order)}
 
     def _of_keys(self, op: AttentionBackward, role: str, operand: View, order: Sequence[int]) -> Derived:
-        """The kernel stores a part for each batch and each slice of heads. Those of one head are summed."""
-        batches, heads = op.problem.shape[:QUERY]
-        shape = (batches, heads // op.slice_heads, *operand.shape[QUERY:])
-        if shape == operand.shape:
+        """Where several blocks have a part of an element, those are f32, and their sum is rounded once."""
+        batches = op.problem.shape[BATCH]
+        slices = 1 if op.adds_slices else op.problem.group // op.slice_heads
+        shape = (batches, operand.shape[HEAD] * slices, *operand.shape[QUERY:])
+        if shape == operand.shape and not op.adds_slices:
             return self._in_order(self._result(op, role, operand.element, shape, order), order)
-        parts = whole(self._result(op, role, operand.element, shape, order))
-        parts = converted(parts.split(HEAD, op.problem.group // op.slice_heads), Element.F32)
+        result = replace(self._result(op, role, Element.F32, shape, order), is_zeroed=op.adds_slices)
+        parts = whole(result).split(HEAD, slices)
         total = _summed(
             self.name, parts, [HEAD + 1, BATCH] if operand.shape[BATCH] != batches else [HEAD + 1]
         )

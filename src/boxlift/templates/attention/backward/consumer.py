@@ -6,6 +6,7 @@ owned operand at a position is dS, or P, times the streamed one there.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from boxlift import language as bl
 from boxlift.language.tensors.groups import Predicate
@@ -28,7 +29,8 @@ from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.problem import KEY, QUERY
 from boxlift.templates.attention.transfers import is_leader, matrix, wait_for_stores
-from boxlift.templates.position import TilePosition, allocate_tiles, tma_copy
+from boxlift.templates.operands import Transfer
+from boxlift.templates.position import Origin, TilePosition, allocate_tiles, tma_copy
 from boxlift.templates.signature import Parameter
 
 _VALUES = 1
@@ -181,42 +183,78 @@ class Consumer:
     def _add_to_dq(self, step: Step, part: bl.wgmma.Accumulator, staging: bl.Tile) -> None:
         transfer, (descriptor,) = self._plan.summed, self._parameters.summed
         assert transfer is not None
-        width, piece = part.shape[1], staging.shape[-1]
         row, column = (
-            (self._group * WGMMA_ROWS, 0) if self._config.dq_parts == 1 else (0, self._group * width)
+            (self._group * WGMMA_ROWS, 0) if self._config.dq_parts == 1 else (0, self._group * part.shape[1])
         )
-        for first in range(0, width, piece):
-            if first:
-                wait_for_stores()
-                bl.sync_warpgroup()
-            bl.wgmma.store(matrix(staging), part.read(range(first, first + piece)))
-            bl.tma.fence()
-            bl.sync_warpgroup()
-            with bl.when(is_leader()):
-                origin = self._walk.batch, step.head, step.first + row, column + first
-                bl.tma.store(*tma_copy(transfer, descriptor, origin, staging), reduce="add")
-                bl.tma.commit_stores()
+        origin = self._walk.batch, step.head, step.first + row, column
+        _store_pieces(part.value, staging, _Destination(transfer, descriptor, origin, "add"))
 
     def _store_totals(self) -> None:
         """Each gradient leaves through the tile of its operand, once both warpgroups are done with that."""
-        plan, walk, owned = self._plan, self._walk, self._storage.owned
+        plan, walk = self._plan, self._walk
         if not plan.stores:
             return
         reread_thread_index()
         bl.sync_threads()
-        for position, total in self._totals.items():
-            bl.store(self._own_part(matrix(owned[position])), total.value * (1 if position else plan.scale))
-        bl.tma.fence()
-        bl.sync_threads()
-        with bl.one_thread():
-            origin = walk.batch, walk.slice, walk.start, 0
-            for (position, transfer), descriptor in zip(plan.stores, self._parameters.stores, strict=True):
-                bl.tma.store(*tma_copy(transfer, descriptor, origin, owned[position]))
-            bl.tma.commit_stores()
+        copies = []
+        for (position, transfer), descriptor in zip(plan.stores, self._parameters.stores, strict=True):
+            total, tile = (
+                self._totals[position].value * (1 if position else plan.scale),
+                self._storage.owned[position],
+            )
+            if transfer.element is plan.element:
+                bl.store(self._own_part(matrix(tile)), total)
+                copies.append(tma_copy(transfer, descriptor, (walk.batch, walk.slice, walk.start, 0), tile))
+            else:
+                self._store_partial(total, tile, transfer, descriptor)
+        if copies:
+            bl.tma.fence()
+            bl.sync_threads()
+            with bl.one_thread():
+                for copy in copies:
+                    bl.tma.store(*copy)
+                bl.tma.commit_stores()
+
+    def _store_partial(
+        self, total: bl.Tensor, space: bl.Tile, transfer: Transfer, descriptor: Parameter
+    ) -> None:
+        """An f32 gradient is twice as large as the `space` that it goes through."""
+        walk, layout, adds = self._walk, transfer.shared, self._plan.adds_slices
+        assert layout is not None
+        staging = space.view((CONSUMERS, *layout.shape), transfer.element, swizzle=layout.swizzle)[
+            self._group
+        ]
+        head = walk.shared_head if adds else walk.slice
+        origin = walk.batch, head, self._first_row, self._column_part * total.shape[1]
+        _store_pieces(total, staging, _Destination(transfer, descriptor, origin, "add" if adds else None))
 
     def _own_part(self, tile: bl.Tile) -> bl.Tile:
         rows = tile.part(self._row_part, WGMMA_ROWS)
         return rows.part(self._column_part, tile.shape[1] // self._config.column_parts, 1)
+
+
+class _Destination(NamedTuple):
+    transfer: Transfer
+    descriptor: Parameter
+    origin: Origin
+    reduce: Literal["add"] | None
+
+
+def _store_pieces(total: bl.Tensor, staging: bl.Tile, to: _Destination) -> None:
+    """Stores a warpgroup's accumulator through `staging`, which is free and may have fewer columns."""
+    (*outer, column), piece, values = to.origin, staging.shape[-1], list(total.values)
+    count = piece * WGMMA_ROWS // WARPGROUP_THREADS
+    for number in range(total.shape[1] // piece):
+        if number:
+            wait_for_stores()
+            bl.sync_warpgroup()
+        bl.wgmma.store(matrix(staging), bl.concatenate(values[number * count :][:count]))
+        bl.tma.fence()
+        bl.sync_warpgroup()
+        with bl.when(is_leader()):
+            origin = *outer, column + number * piece
+            bl.tma.store(*tma_copy(to.transfer, to.descriptor, origin, staging), reduce=to.reduce)
+            bl.tma.commit_stores()
 
 
 def _anew(tile: bl.Tile, step: Step) -> bl.Tile:

@@ -32,7 +32,10 @@ class AttentionBackward(TemplateOp):
     delta: View
     """The sum of `grad_out * out`, less the gradient of the log-sum-exp. Both are (batch, head, query, 1)."""
     slice_heads: int
-    """`DK` and `DV` have a head for every so many query heads, which divides the group."""
+    """One block sums `DK` and `DV` over so many query heads, which divides the group."""
+    adds_slices: bool
+    """Whether the slices of a group add to one zeroed head of those. Otherwise each has its own head.
+    A result that is not yet the whole sum is f32."""
     is_flex: bool
     """flex_attention counts its log-sum-exp in base 2, and PyTorch has no fused kernel for it."""
     blocks_by_queries: BlockMask | None = None

@@ -68,7 +68,9 @@ class BackwardPlan:
     statistics: tuple[Transfer, ...]
     """The log-sum-exp and delta."""
     stores: tuple[tuple[int, Transfer], ...]
-    """The gradients of the owned operands, each with its operand's position."""
+    """The gradients of the owned operands, each with its operand's position. Partial ones are f32."""
+    adds_slices: bool
+    """Whether the blocks of a group add those to one head."""
     summed: Transfer | None
     """The f32 dQ that each step adds to."""
     scale: float
@@ -170,12 +172,15 @@ class _Pass:
         ]
         block_mask, lists = plan_block_mask(self._blocks)
         stores = [
-            by_tma(view, config.rows, is_store=True, parts=owned_parts[i]) for i, view in self._stores.items()
+            # The operand's tile has room for half of what each warpgroup holds in f32.
+            _in_pieces(view, 2 * config.column_parts)
+            if view.element is Element.F32
+            else by_tma(view, config.rows, is_store=True, parts=owned_parts[i])
+            for i, view in self._stores.items()
         ]
         summed = []
         if self._summed:
-            pieces = padded_width(self._summed) // config.staged_columns
-            summed.append(_one_part(by_tma(self._summed, WGMMA_ROWS, is_store=True, parts=pieces), pieces))
+            summed.append(_in_pieces(self._summed, padded_width(self._summed) // config.staged_columns))
         (score_mod, for_score), (mask_mod, for_mask) = map(plan_mod, (self._score_mod, problem.mask_mod))
         captured = [self._plan_captured(each) for each in self._captured]
         kernel = BackwardPlan(
@@ -185,6 +190,7 @@ class _Pass:
             transfers_in(streamed),
             transfers_in(statistics),
             tuple(zip(self._stores, transfers_in(stores), strict=True)),
+            op.adds_slices,
             next(iter(transfers_in(summed)), None),
             problem.scale,
             op.is_flex,
@@ -243,8 +249,9 @@ def _moving_axes(gradient: CapturedGradient) -> tuple[int, ...]:
     return tuple(sorted(axes))
 
 
-def _one_part(argument: Argument, parts: int) -> Argument:
-    """The argument, with shared memory for only one of the parts of its rows."""
+def _in_pieces(view: View, parts: int) -> Argument:
+    """A store of one warpgroup's rows, with shared memory for only one of the parts of those."""
+    argument = by_tma(view, WGMMA_ROWS, is_store=True, parts=parts)
     (transfer,) = transfers_in([argument])
     assert transfer.shared is not None
     *outer, width = transfer.shared.shape
