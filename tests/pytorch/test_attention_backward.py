@@ -336,6 +336,46 @@ def test_flex_gives_captured_tensors_their_gradients():
     assert len(kernels(check_flex((1, 2, 2, 70, 80, 32), score_mod, captured=captured))) == 1
 
 
+def with_backward(backward):
+    """A score_mod that changes only the gradient."""
+
+    class Function(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda score: score.clone())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    Function.backward = staticmethod(lambda ctx, gradient: backward(gradient))
+    return lambda score, b, h, i, j: Function.apply(score)
+
+
+@wide
+def test_a_mod_that_only_scales_its_gradient():
+    assert len(kernels(check_flex((1, 1, 1, 30, 40, 32), with_backward(lambda gradient: 3 * gradient)))) == 1
+
+
+@wide
+def test_a_mod_that_clips_its_gradient_is_left_to_pytorch():
+    with pytest.warns(UserWarning, match="flex_attention_backward runs unfused.*not linear"):
+        check_flex((1, 1, 1, 30, 40, 32), with_backward(lambda gradient: gradient.clamp(-0.01, 0.01)))
+
+
+@wide
+@pytest.mark.parametrize(
+    ("score_mod", "shape"),
+    [
+        (lambda s, b, h, i, j, w: s * w, ()),
+        (lambda s, b, h, i, j, w: s * w[h, -1] + w[0, 1] * j / 9, (2, 3)),
+        (lambda s, b, h, i, j, w: s + w[j, i] + s * w[i, i], (50, 50)),
+        (lambda s, b, h, i, j, w: s + w.T[DOCUMENTS[5 * j], h].exp(), (2, 3)),
+        (lambda s, b, h, i, j, w: torch.maximum(s, w[j]).sigmoid() * s.abs(), (40,)),
+        (lambda s, b, h, i, j, w: torch.where(i > j, s.relu() ** 2 / 9, s / w[(i + j) % 7].exp()), (7,)),
+    ],
+    ids=["scalar", "constants", "transposed", "buckets", "maximum", "where"],
+)
+def test_the_ways_to_use_a_captured_tensor(score_mod, shape):
+    assert len(kernels(check_flex((2, 2, 1, 30, 40, 32), score_mod, captured=[torch.randn(shape)]))) == 1
+
+
 @wide
 def test_a_sum_into_a_captured_gradient_is_left_to_pytorch_if_it_must_be_deterministic():
     sizes = 1, 2, 2, 70, 80, 32

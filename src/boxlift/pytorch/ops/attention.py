@@ -282,8 +282,10 @@ def block_mask(
 
 
 def unless_trivial(mod: Mod) -> Mod | None:
-    """None for a mod that leaves the score as it is, or that masks nothing."""
-    node = mod.expression.nodes[mod.expression.results[0]]
+    """None for a mod that leaves the score and its gradient as they are, or that masks nothing."""
+    node, *derivatives = (mod.expression.nodes[each] for each in mod.expression.results)
+    if len(derivatives) > 1 or any(each.op is not Op.CONSTANT or each.constant != 1 for each in derivatives):
+        return mod
     if node.op is Op.CONSTANT:
         return None if node.constant is True else mod
     return None if node.op is Op.OPERAND and node.literal == SCORE else mod

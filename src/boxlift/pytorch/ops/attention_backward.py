@@ -196,12 +196,12 @@ class FlexAttentionBackwardRule(_BackwardRule):
         q, k, v = checked_operands(self.name, given_q, given_k, given_v)
         for_score, for_mask = ([bindings.operands[node] for node in nodes] for nodes in self.captured)
         shape, lists = scores_shape(q, k), bindings.resolve(self.block_mask)
-        score_mod, captured = self.joint.bind(for_score, shape)
+        score_mod, captured = self.joint.bind(for_score, shape, self.name)
         if self.is_deterministic and not self.joint.adds_once(captured):
             reason = "deterministic algorithms are on, and several scores add to a captured tensor's gradient"
             raise Refused(self.name, reason)
         mods = (
-            score_mod if captured else unless_trivial(score_mod),
+            unless_trivial(score_mod),
             unless_trivial(self.mask_mod.bind(for_mask, shape)),
         )
         blocks = block_mask(lists, shape, by_keys=True, name=self.name)

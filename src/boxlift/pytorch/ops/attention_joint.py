@@ -1,6 +1,7 @@
 """Turns the joint graph of a `score_mod` into its derivatives, and finds where captured gradients go.
 
 The graph is linear in the gradient that it is given, so a gradient of 1 gives the derivatives themselves.
+Only the backward of an `autograd.Function` can be otherwise, and such a call stays in PyTorch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,13 @@ from torch import fx
 from boxlift.core.elements import Element
 from boxlift.core.errors import UnsupportedError
 from boxlift.fusion.buffers import IndexedView, Scalar, Temporary, View, dense_strides, memory_order
-from boxlift.fusion.expression import Expr
+from boxlift.fusion.expression import Expr, Node, ScalarExpr
 from boxlift.fusion.ops import Op
+from boxlift.fusion.template_nest import Refused
 from boxlift.pytorch.nodes import fake, named_arguments, op_name
 from boxlift.pytorch.ops.attention_mods import ModBuilder, ModGraph
 from boxlift.templates.attention.backward.match import CapturedGradient
+from boxlift.templates.attention.mods import nodes_depending_on
 from boxlift.templates.attention.problem import AXES, FIRST_CAPTURED, GRADIENT, Mod
 
 _COPIES = frozenset(["_to_copy", "alias", "clone", "convert_element_type", "detach"])
@@ -56,11 +59,13 @@ class JointGraph:
         return f"gradient of captured tensor {position}"
 
     def bind(
-        self, captured: Sequence[View | Scalar], shape: tuple[int, ...]
+        self, captured: Sequence[View | Scalar], shape: tuple[int, ...], name: str
     ) -> tuple[Mod, list[CapturedGradient]]:
         """The `score_mod` with its derivatives, as an `AttentionBackward` holds it, and where those go."""
         building, gradients = ModBuilder(), []
         mods = self._forward.bind(captured, shape), self._joint.bind(captured, shape, self._derivatives)
+        if not _is_linear(mods[1].expression):
+            raise Refused(name, "the backward of its score_mod is not linear in the gradient")
         results = [value.cast(Element.F32) for mod in mods for value in _inlined(building, mod)]
         for position, share in self._shares:
             table = captured[position]
@@ -114,6 +119,31 @@ def _shares(node: fx.Node) -> Iterator[_Share]:
 def _is_zeros(node: fx.Node) -> bool:
     name = op_name(node) or ""
     return "zeros" in name or ("full" in name and named_arguments(node)["fill_value"] == 0)
+
+
+def _is_linear(expression: ScalarExpr) -> bool:
+    """Whether each result is the operand `GRADIENT` times something that does not depend on it."""
+    nodes, dependent = expression.nodes, nodes_depending_on(expression, {GRADIENT})
+
+    def is_multiple(position: int) -> bool:
+        return position in dependent or (nodes[position].op is Op.CONSTANT and nodes[position].constant == 0)
+
+    def keeps_linear(node: Node) -> bool:
+        inputs, varies = node.inputs, [each in dependent for each in node.inputs]
+        match node.op:
+            case Op.OPERAND | Op.NEGATE | Op.CAST:
+                return node.element.is_float
+            case Op.ADD | Op.SUBTRACT:
+                return all(map(is_multiple, inputs))
+            case Op.MULTIPLY | Op.FMA:
+                return not all(varies[:2]) and any(varies[:2]) and all(map(is_multiple, inputs[2:]))
+            case Op.DIVIDE | Op.FAST_DIVIDE:
+                return not varies[1]
+            case Op.SELECT:
+                return not varies[0] and all(map(is_multiple, inputs[1:]))
+        return False
+
+    return all(keeps_linear(nodes[each]) for each in dependent) and all(map(is_multiple, expression.results))
 
 
 def _inlined(building: ModBuilder, mod: Mod) -> list[Expr]:

@@ -125,17 +125,17 @@ def _argument(operand: View | Scalar, vector: int) -> Argument:
 
 def _approximate(expression: ScalarExpr) -> set[int]:
     """The functions of a score that take the chip's own approximation, as FlashAttention's softcap does."""
-    nodes, of_score = expression.nodes, _depending_on(expression, {SCORE, GRADIENT})
+    nodes, of_score = expression.nodes, nodes_depending_on(expression, {SCORE, GRADIENT})
     return {i for i in of_score if nodes[i].op in APPROXIMATIONS and nodes[i].element is Element.F32}
 
 
 def _varying_along(plan: ModPlan, axis: int) -> set[int]:
     captured = enumerate(plan.captured, FIRST_CAPTURED)
     moving = (i for i, operand in captured if not isinstance(operand, Element) and axis in operand.axes)
-    return _depending_on(plan.expression, {axis, SCORE, GRADIENT, *moving})
+    return nodes_depending_on(plan.expression, {axis, SCORE, GRADIENT, *moving})
 
 
-def _depending_on(expression: ScalarExpr, operands: Container[int]) -> set[int]:
+def nodes_depending_on(expression: ScalarExpr, operands: Container[int]) -> set[int]:
     """The positions of the nodes that are computed from any of these operands."""
     found: set[int] = set()
     for position, node in enumerate(expression.nodes):
