@@ -437,6 +437,29 @@ def test_flex_kernels_neither_spill_nor_serialize(width, is_on, score_mod, mask_
         assert_assembles_cleanly(launch.ptx)
 
 
+@wide
+@pytest.mark.parametrize("width", [128, 224, 256])
+@pytest.mark.parametrize(
+    ("score_mod", "shape"),
+    [
+        (lambda s, h, i, j, w: s + w[h, i - j], (2, 600)),
+        (lambda s, h, i, j, w: s + w[h, i, j], (2, 300, 300)),
+        (lambda s, h, i, j, w: s - w[h] * (i - j).abs(), (2,)),
+    ],
+    ids=["relative", "bias", "slopes"],
+)
+def test_the_gradient_of_a_captured_tensor_spills_nothing(width, score_mod, shape):
+    blocks = create_block_mask(documents, None, None, 300, 300, "cpu")
+
+    def step(q, k, v, table):
+        out = flex_attention(q, k, v, lambda s, b, h, i, j: score_mod(s, h, i, j, table), blocks)
+        out.backward(torch.ones_like(out))
+
+    inputs = [each.requires_grad_() for each in (*operands(300, 300, width=width), torch.zeros(shape))]
+    (launch,) = kernels(boxlift.explain(step, *inputs, target="sm_90"))
+    assert_assembles_cleanly(launch.ptx)
+
+
 def test_explain_shows_the_backward_of_flex_for_a_gpu():
     q = torch.empty(1, 2, 64, 32, dtype=torch.float16, device="meta", requires_grad=True)
     log = boxlift.explain(lambda q: flex_attention(q, q, q).backward(q.detach()), q)

@@ -55,7 +55,9 @@ class Pipeline:
 
         One thread calls this, always the same.
         """
-        stage, full = wait_empty(self)
+        stage, parity = self._to_fill.advance()
+        self._empty[stage].wait(parity=parity)
+        full = self._full[stage]
         full.arrive_expect_tx(byte_count)
         return stage, full
 
@@ -78,13 +80,6 @@ class Pipeline:
         lane = lane_index()
         with when(lane < self._blocks):
             self._empty[stage].arrive(block=lane if self._blocks > 1 else None)
-
-
-def wait_empty(ring: Pipeline) -> tuple[Value, mbarrier.Barrier]:
-    """`acquire` without its arrival, for a warp that stores to the stage before one thread arrives."""
-    stage, parity = ring._to_fill.advance()
-    ring._empty[stage].wait(parity=parity)
-    return stage, ring._full[stage]
 
 
 def skip(ring: Pipeline, count: Value) -> None:

@@ -65,7 +65,7 @@ class _Block:
         self._k, self._v = (allocate_tiles(operand, config.stages) for operand in (plan.k, plan.v))
         self._out = allocate_tiles(plan.out, config.consumers) if plan.out.route is Route.TMA else None
         self._q_ring, self._k_ring, self._v_ring = (
-            Ring(tiles, stages, config.consumers * _WARPS)
+            Ring([tiles], stages, config.consumers * _WARPS)
             for tiles, stages in ((self._q, 1), (self._k, config.stages), (self._v, config.stages))
         )
         bl.sync_threads()

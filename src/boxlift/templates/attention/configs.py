@@ -63,7 +63,7 @@ def ranked_configs(problem: AttentionProblem, target: Target) -> list[AttentionC
     """The configs that fit the registers and the shared memory. Long steps come first."""
     configs, steps = list[AttentionConfig](), _steps(problem)
     # The weights are 16 bits wide, and live while the next scores are computed.
-    per_score = 1.5 + max(map(registers_per_score, problem.mods), default=0)
+    per_score = 1.5 + max((registers_per_score(mod, problem.load_vector) for mod in problem.mods), default=0)
     spare = _WIDE_HEAD_REGISTERS * (padded_width(problem.q) > _WIDE_HEAD)
     for consumers, heads in _rows(problem):
         for keys in steps:

@@ -22,6 +22,8 @@ from boxlift.templates.signature import Parameter
 
 _LIGHT_COST = 40
 """A mod with more arithmetic than this for each score needs registers for its intermediate values."""
+_UNPAIRED_ADDRESSES = 0.25
+"""The registers for each score that addresses take if neighbours cannot share a load."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,12 @@ def plan_mod(mod: Mod | None, vector: int = 1) -> tuple[ModPlan | None, list[Arg
     return ModPlan(mod.expression, tuple(each.operand for each in arguments)), arguments
 
 
-def registers_per_score(mod: Mod) -> float:
+def registers_per_score(mod: Mod, vector: int) -> float:
     """An estimate of the registers that a mod needs for each of a thread's scores.
 
     ptxas starts all the loads of a step before it uses any.
     """
-    plan, _ = plan_mod(mod, vector=2)
+    plan, _ = plan_mod(mod, vector)
     assert plan is not None
     nodes, total = plan.expression.nodes, 0.0
     by_key, by_query, by_head = (_varying_along(plan, axis) for axis in (KEY, QUERY, HEAD))
@@ -60,7 +62,8 @@ def registers_per_score(mod: Mod) -> float:
             and isinstance(operand.method, Pointer)
             and operand.route is Route.DIRECT
         ):
-            total += share * max(operand.element.bytes / Element.F32.bytes, 1 / operand.method.vector)
+            values = max(operand.element.bytes / Element.F32.bytes, 1 / operand.method.vector)
+            total += share * (values + _UNPAIRED_ADDRESSES * (operand.method.vector == 1))
         elif node.op is Op.LOAD or isinstance(operand, Iota):
             total += share * 2
     approximate = _approximate(plan.expression)

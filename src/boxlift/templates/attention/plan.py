@@ -91,10 +91,8 @@ def plan_attention(
     stores = [_output(out, problem, config, target)]
     stores += [by_pointer(view, is_store=True, reason="one number for each query") for view in rows]
     block_mask, lists = plan_block_mask(blocks)
-    # A thread holds the scores of two neighbouring keys.
-    vector = 1 if blocks and (blocks.keys | blocks.queries) % 2 else 2
     (score_mod, for_score), (mask_mod, for_mask) = (
-        plan_mod(mod, vector) for mod in (problem.score_mod, problem.mask_mod)
+        plan_mod(mod, problem.load_vector) for mod in (problem.score_mod, problem.mask_mod)
     )
     q_transfer, k_transfer, v_transfer, out_transfer, *row_stores = transfers_in([*loads, *stores])
     kernel = AttentionPlan(

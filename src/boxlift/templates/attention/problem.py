@@ -88,6 +88,11 @@ class AttentionProblem:
         return [mod for mod in (self.score_mod, self.mask_mod) if mod]
 
     @property
+    def load_vector(self) -> int:
+        """The most neighbours that a mod may load at once. A thread of the forward holds pairs of keys."""
+        return 1 if self.blocks and (self.blocks.keys | self.blocks.queries) % 2 else 2
+
+    @property
     def views(self) -> Iterator[View]:
         """All the memory that it reads."""
         yield from (self.q, self.k, self.v, *(self.blocks.views if self.blocks else ()))

@@ -1,8 +1,10 @@
 """A ring of stages whose users pass in how many have gone before.
 
 `bl.Pipeline` keeps a stage and a parity for each of its calls. Attention's three rings follow from two
-counters instead, which leaves a consumer six more registers.
+counters instead, which leaves a consumer six more registers. The backward's follows from one.
 """
+
+from collections.abc import Sequence
 
 from boxlift import language as bl
 
@@ -10,9 +12,9 @@ from boxlift import language as bl
 class Ring:
     """The whole block makes it, ahead of a barrier. Every `number` is a u32 that counts from 0."""
 
-    def __init__(self, tiles: bl.Tile, stages: int, consumer_warps: int) -> None:
-        """`tiles` has the stages along its first axis, unless there is only one."""
-        self._stages, self._bytes = stages, tiles.bytes // stages
+    def __init__(self, tiles: Sequence[bl.Tile], stages: int, consumer_warps: int) -> None:
+        """Each of `tiles` has the stages along its first axis, unless there is only one."""
+        self._stages, self._bytes = stages, sum(each.bytes for each in tiles) // stages
         self._full, self._empty = bl.mbarrier.create(stages), bl.mbarrier.create(stages)
         with bl.one_thread():
             self._full.init(arrivals=1)
@@ -23,8 +25,14 @@ class Ring:
 
     def acquire(self, number: bl.Value) -> bl.mbarrier.Barrier:
         """Waits until the stage is empty, and gives the barrier that its loads report to."""
+        self.wait_empty(number)
+        return self.expect_loads(number)
+
+    def wait_empty(self, number: bl.Value) -> None:
         # On a new barrier, a wait for parity 1 passes at once.
         self._empty[self.stage(number)].wait(parity=number // self._stages + 1)
+
+    def expect_loads(self, number: bl.Value) -> bl.mbarrier.Barrier:
         full = self._full[self.stage(number)]
         full.arrive_expect_tx(self._bytes)
         return full

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 
 from boxlift import language as bl
+from boxlift.core.elements import Element
 from boxlift.core.integers import round_up
 from boxlift.fusion.buffers import Computed, IndexedView, View, dense_strides, memory_order, whole
 from boxlift.fusion.expression import ExprBuilder
 from boxlift.fusion.sizes import divisibility
 from boxlift.language.values import index
 from boxlift.target.fragments import WARPGROUP_THREADS
+from boxlift.target.limits import WARP_THREADS
 from boxlift.target.swizzle import SWIZZLE_SPANS
 from boxlift.templates.accesses import Access, IndexedAccess
 from boxlift.templates.attention.problem import AXES, WIDTH
@@ -97,8 +99,12 @@ def element_at(tensor: Parameter, coordinates: Sequence[bl.Value | int]) -> bl.V
 
 
 def is_leader() -> bl.Value:
-    """Whether this is the thread that issues its warpgroup's bulk stores."""
-    return bl.thread_index() % WARPGROUP_THREADS == 0
+    """Whether this is the thread that issues its warpgroup's bulk stores. The whole warp asks.
+
+    `elect.sync` always picks the same lane. After any other test, ptxas puts a loop around each copy.
+    """
+    is_elected: bl.Value = bl.inline_ptx("elect.sync _|$0, 0xffffffff;", returns=Element.BOOL)
+    return is_elected & (bl.warp_index() % (WARPGROUP_THREADS // WARP_THREADS) == 0)
 
 
 def wait_for_stores() -> None:

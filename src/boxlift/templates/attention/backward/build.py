@@ -12,7 +12,6 @@ from itertools import islice
 
 from boxlift import language as bl
 from boxlift.language.module import Module
-from boxlift.language.pipeline import wait_empty
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WARPGROUP_THREADS
 from boxlift.target.limits import WARP_THREADS
@@ -24,6 +23,7 @@ from boxlift.templates.attention.backward.walk import Grid, Walk
 from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.problem import AXES, BATCH, HEAD, KEY, QUERY
+from boxlift.templates.attention.transfers import is_leader
 from boxlift.templates.position import tma_copy
 from boxlift.templates.signature import Parameter, declare
 
@@ -72,10 +72,11 @@ def _run_block(plan: BackwardPlan, grid: Grid, parameters: Operands[Parameter]) 
 
 def _produce(plan: BackwardPlan, parameters: Operands[Parameter], storage: Storage, walk: Walk) -> None:
     origin = walk.batch, walk.shared_head if plan.owner == KEY else walk.first_head, walk.start, 0
-    with bl.one_thread():
+    with bl.when(is_leader()):
         storage.loaded.arrive_expect_tx(sum(tile.bytes for tile in storage.owned))
         for transfer, descriptor, tile in zip(plan.owned, parameters.owned, storage.owned, strict=True):
             bl.tma.load(*tma_copy(transfer, descriptor, origin, tile), storage.loaded, eviction="evict_first")
+    ring, done = storage.ring, bl.Variable(bl.constant(0, bl.u32))
     for step in walk.steps():
         origin = walk.batch, step.head if plan.owner == KEY else walk.shared_head, step.first, 0
         statistics: list[bl.Tensor] = []
@@ -86,15 +87,17 @@ def _produce(plan: BackwardPlan, parameters: Operands[Parameter], storage: Stora
             statistics = load_statistics(plan, parameters.statistics, at)
         if storage.is_large is not None:
             is_large = has_large_shift(finite_sizes(statistics[LOG_SUM_EXP]).max(QUERY, keepdims=True))
-        stage, full = wait_empty(storage.ring)
+        ring.wait_empty(done.value)
+        stage = ring.stage(done.value)
         for tiles, values in zip(storage.statistics, statistics, strict=True):
             bl.store(tiles[stage], values)
         if storage.is_large is not None:
-            with bl.one_thread():
+            with bl.when(is_leader()):
                 storage.is_large[stage] = is_large.cast(bl.i32)
         bl.sync_warp()
-        with bl.one_thread():
-            full.arrive_expect_tx(sum(tiles[0].bytes for tiles in storage.streamed))
+        with bl.when(is_leader()):
+            full = ring.expect_loads(done.value)
             for each in zip(plan.streamed, parameters.streamed, storage.streamed, strict=True):
                 transfer, descriptor, tiles = each
                 bl.tma.load(*tma_copy(transfer, descriptor, origin, tiles[stage]), full)
+        done.value += 1

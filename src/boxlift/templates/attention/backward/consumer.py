@@ -28,6 +28,7 @@ from boxlift.templates.attention.backward.walk import Step, Walk
 from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.problem import KEY, QUERY
+from boxlift.templates.attention.ring import Ring
 from boxlift.templates.attention.transfers import is_leader, matrix, wait_for_stores
 from boxlift.templates.operands import Transfer
 from boxlift.templates.position import Origin, TilePosition, allocate_tiles, tma_copy
@@ -57,7 +58,8 @@ class Storage:
         self.loaded = bl.mbarrier.create()
         with bl.one_thread():
             self.loaded.init(arrivals=1)
-        self.ring = bl.Pipeline(config.stages, consumer_warps=CONSUMERS * WARPGROUP_THREADS // WARP_THREADS)
+        self.ring = Ring(self.streamed, config.stages, CONSUMERS * WARPGROUP_THREADS // WARP_THREADS)
+        bl.sync_threads()
 
 
 class Consumer:
@@ -66,11 +68,8 @@ class Consumer:
     def __init__(
         self, plan: BackwardPlan, parameters: Operands[Parameter], storage: Storage, walk: Walk
     ) -> None:
-        self._plan, self._parameters, self._storage, self._walk = plan, parameters, storage, walk
-        self._config, self._group = plan.config, bl.warpgroup_index() - 1
-        self._row_part: bl.Value | int = 0 if plan.config.shares_rows else self._group
-        self._column_part: bl.Value | int = self._group if plan.config.shares_rows else 0
-        self._first_row = walk.start + self._row_part * WGMMA_ROWS
+        self._plan, self._config, self._parameters, self._storage = plan, plan.config, parameters, storage
+        self._locate(walk, bl.warpgroup_index() - 1)
         self._totals = {
             i: bl.wgmma.Accumulator(WGMMA_ROWS, storage.owned[i].shape[-1] // plan.config.column_parts)
             for i, _ in plan.stores
@@ -83,33 +82,44 @@ class Consumer:
             at = score_position(layout.permuted((None, None, 0, 1)), origin, walk.extents)
             self._own_statistics = load_statistics(plan, parameters.statistics, at)
 
+    def _locate(self, walk: Walk, group: bl.Value) -> None:
+        self._walk, self._group = walk, group
+        self._row_part: bl.Value | int = 0 if self._config.shares_rows else group
+        self._column_part: bl.Value | int = group if self._config.shares_rows else 0
+        self._first_row = walk.start + self._row_part * WGMMA_ROWS
+
     def run(self) -> None:
-        storage, buffer = self._storage, bl.Variable(0)
+        storage, config, done = self._storage, self._config, bl.Variable(bl.constant(0, bl.u32))
         storage.loaded.wait(parity=0)
         for step in self._walk.steps():
-            reread_thread_index()
-            corner = self._first_row, step.first + self._column_part * self._config.score_columns
+            if self._plan.score_mod or config.shares_rows:
+                # No registers are left to hold a thread's addresses in shared memory through the loop.
+                reread_thread_index()
+            corner = self._first_row, step.first + self._column_part * config.score_columns
             scores = ScoreTile(self._plan, self._parameters, self._walk, step, corner)
-            stage = storage.ring.wait()
+            storage.ring.wait(done.value)
+            stage = storage.ring.stage(done.value)
             owned = [_anew(matrix(tile), step) for tile in storage.owned]
             streamed = [matrix(tiles[stage]) for tiles in storage.streamed]
+            if config.stages == 1:
+                streamed = [_anew(tile, step) for tile in streamed]
             factors = self._score_gradients(scores, stage, owned, streamed)
-            exchanged = [_anew(tiles[buffer.value], step) for tiles in storage.exchanged]
-            if self._config.score_buffers > 1:
-                buffer.value ^= 1
-            elif exchanged:
+            buffer = (done.value % config.score_buffers).cast(bl.i32)
+            exchanged = [_anew(tiles[buffer], step) for tiles in storage.exchanged]
+            if exchanged and config.score_buffers == 1:
                 # The other warpgroup may still be multiplying the last step's.
                 bl.sync_threads()
             for tile, factor in zip(exchanged, factors, strict=False):
                 bl.store(self._own_part(tile), factor)
             self._multiply(step, factors, exchanged, owned[0], streamed)
-            storage.ring.release(fence=False)
+            storage.ring.release(done.value)
+            done.value += 1
         self._store_totals()
         # The block's shared memory must outlive the copies' reads of it.
         wait_for_stores()
 
     def _score_gradients(
-        self, tile: ScoreTile, stage: bl.Value, owned: Sequence[bl.Tile], streamed: Sequence[bl.Tile]
+        self, tile: ScoreTile, stage: bl.Value | int, owned: Sequence[bl.Tile], streamed: Sequence[bl.Tile]
     ) -> tuple[bl.Tensor, bl.Tensor]:
         """dS and P. The exponentials run beside the matmul for dP, and the rest beside that for dV."""
         columns = self._config.score_columns
@@ -131,13 +141,13 @@ class Consumer:
         bl.wgmma.wait(int(self._starts_dv_early))
         return tile.gradient(weights, products.value), probabilities
 
-    def _has_large_log_sum(self, stage: bl.Value) -> Predicate:
+    def _has_large_log_sum(self, stage: bl.Value | int) -> Predicate:
         if self._own_statistics:
             return has_large_shift(finite_sizes(self._own_statistics[LOG_SUM_EXP]))
         flags = self._storage.is_large
         return flags is not None and flags[stage] != 0
 
-    def _statistic(self, position: int, stage: bl.Value, at: TilePosition) -> bl.Tensor:
+    def _statistic(self, position: int, stage: bl.Value | int, at: TilePosition) -> bl.Tensor:
         if self._own_statistics:
             return self._own_statistics[position]
         tile = self._storage.statistics[position][stage]
@@ -191,10 +201,11 @@ class Consumer:
 
     def _store_totals(self) -> None:
         """Each gradient leaves through the tile of its operand, once both warpgroups are done with that."""
-        plan, walk = self._plan, self._walk
-        if not plan.stores:
+        if not self._plan.stores:
             return
         reread_thread_index()
+        plan, walk = self._plan, self._walk.recomputed()
+        self._locate(walk, bl.thread_index() // WARPGROUP_THREADS - 1)
         bl.sync_threads()
         copies = []
         for (position, transfer), descriptor in zip(plan.stores, self._parameters.stores, strict=True):

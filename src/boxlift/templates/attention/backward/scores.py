@@ -10,6 +10,7 @@ from itertools import islice
 from boxlift import language as bl
 from boxlift.language.control import either
 from boxlift.language.tensors.groups import Predicate
+from boxlift.language.threads import reread_thread_index
 from boxlift.layout import LinearLayout
 from boxlift.target.fragments import WGMMA_ROWS
 from boxlift.templates.attention.backward.plan import BackwardPlan, CapturedPlan, Operands
@@ -18,7 +19,7 @@ from boxlift.templates.attention.captured import coordinates_at, thread_offsets
 from boxlift.templates.attention.match import LOG2_E
 from boxlift.templates.attention.mods import ModPlan, apply_mod, score_position
 from boxlift.templates.attention.problem import KEY, QUERY
-from boxlift.templates.attention.registers import pinned
+from boxlift.templates.attention.registers import depending_on, pinned
 from boxlift.templates.indexed import IndexedTensor
 from boxlift.templates.operands import Route
 from boxlift.templates.position import TilePosition
@@ -62,6 +63,9 @@ class ScoreTile:
         self._matrix = LinearLayout.wgmma_accumulator(WGMMA_ROWS, plan.config.score_columns)
         query, key = (0, 1) if plan.owner == QUERY else (1, 0)
         stops = step.owned[1], step.stop
+        if plan.captured:
+            # The scatters compare each column with these, and ptxas would prepare that ahead of the loop.
+            stops = step.anew(stops[0]), step.anew(stops[1])
         self.at = score_position(
             self._matrix.permuted((None, None, query, key)),
             tuple(map(step.anew, (walk.batch, step.head, corner[query], corner[key]))),
@@ -73,6 +77,7 @@ class ScoreTile:
         """A bit for each score. The mod runs ahead of the matmuls, while their registers are still free."""
         words = [bl.Variable(bl.constant(0, bl.u32)) for _ in self.at.layout.indices[::_WORD_BITS]]
         with bl.when(self._step.is_partial):
+            reread_thread_index()
             allowed = list(apply_mod(mask_mod, self._parameters.mask_mod, self.at)[0].values)
             for number, word in enumerate(words):
                 own = allowed[number * _WORD_BITS :][:_WORD_BITS]
@@ -132,6 +137,7 @@ class ScoreTile:
             with bl.when(self._step.is_partial):
                 keep_where(_unpacked(self._allowed, self.at.layout))
         with bl.when(self._is_cut()):
+            reread_thread_index()
             keep_where(self._inside())
         return [each.value for each in held]
 
@@ -176,7 +182,9 @@ class ScoreTile:
             return
         # A sum counts even where the first of its elements lies past the end.
         axes = (replace(each, inside=1) if axis in summed else each for axis, each in enumerate(at.axes))
-        at = replace(at, axes=tuple(axes))
+        # Indices that are computed again here need no registers from the mod's loads until now.
+        origin = [depending_on(self._step.first + 1, each) for each in at.origin]
+        at = replace(at, axes=tuple(axes)).moved_to(origin)
         indices = apply_mod(plan.indices, captured, at) if plan.indices else []
         IndexedTensor(plan.target, target).store(value, indices, at)
 

@@ -8,7 +8,7 @@ from boxlift.language.control import either
 from boxlift.language.tensors.groups import Predicate
 from boxlift.templates.attention.backward.plan import BackwardPlan
 from boxlift.templates.attention.problem import BATCH, KEY, QUERY, Causal
-from boxlift.templates.attention.registers import depending_on, uniform
+from boxlift.templates.attention.registers import depending_on, pinned, uniform
 from boxlift.templates.attention.transfers import element_at
 from boxlift.templates.signature import Parameter
 
@@ -54,7 +54,10 @@ class Walk:
         """`lists` has the counts and the indices of the partial blocks, and then those of the full ones."""
         self._plan, self._grid, self._lists = plan, grid, lists
         self.extents = grid.extents
-        number, slices = bl.block_index().cast(bl.u32), grid.extents[BATCH].cast(bl.u32) * grid.batch_slices
+        number, slices = (
+            pinned(bl.block_index().cast(bl.u32)),
+            grid.extents[BATCH].cast(bl.u32) * grid.batch_slices,
+        )
         raster, number = divmod(number, grid.raster_group * grid.tiles)
         first = raster * grid.raster_group
         tile, within = divmod(number, bl.minimum(slices - first, grid.raster_group))
@@ -72,10 +75,14 @@ class Walk:
         self.diagonal: bl.Value | int = grid.extents[KEY] - grid.extents[QUERY] if is_shifted else 0
         """Under a causal mask, query `i` sees the keys up to `i + diagonal`."""
 
+    def recomputed(self) -> "Walk":
+        """The same walk. Working it out again after the loops frees the registers that would hold it."""
+        return Walk(self._plan, self._grid, self._lists)
+
     def steps(self) -> Iterator[Step]:
         """Opens the loops over the tiles that are not wholly masked, and yields once, from within them."""
         plan, extents = self._plan, self.extents
-        for head in bl.loop(self.first_head, self.first_head + self._grid.slice_heads.cast(bl.i32)):
+        for head in self._heads():
             if plan.blocks:
                 yield from self._listed_steps(head)
                 continue
@@ -88,20 +95,39 @@ class Walk:
             for first in bl.loop(start, stop, plan.config.step):
                 yield Step(head, first, stop, (None, extents[plan.owner]), True)
 
+    def _heads(self) -> Iterator[bl.Value]:
+        """A slice ends on a multiple of its size, so the loop needs no register for its end."""
+        head, remainder = bl.Variable(self.first_head), bl.Variable(bl.constant(1, bl.u32))
+        for _ in bl.while_loop(lambda: remainder.value != 0):
+            yield head.value
+            head.value += 1
+            size = depending_on(head.value, self._grid.slice_heads.cast(bl.i32))
+            remainder.value = head.value.cast(bl.u32) % size.cast(bl.u32)
+
     def _listed_steps(self, head: bl.Value) -> Iterator[Step]:
         plan, blocks = self._plan, self._plan.blocks
         assert blocks is not None
         size, length = blocks.size(plan.streamed_axis), self.extents[plan.streamed_axis]
-        for row, owned in self._block_rows(blocks.size(plan.owner)):
-            at = [depending_on(head, each) for each in (self.batch, head, row)]
+        owned_size = blocks.size(plan.owner)
+        for row, owned in self._block_rows(owned_size):
+
+            def place(counter: bl.Value, row: bl.Value | None = row) -> list[bl.Value]:
+                """The coordinates of the row's lists, which take no registers between their uses."""
+                batch, own, start = (depending_on(counter, each) for each in (self.batch, head, self.start))
+                return [
+                    batch,
+                    own,
+                    start.cast(bl.u32) // owned_size if row is None else depending_on(counter, row),
+                ]
+
+            at = place(head)
             partials, *fulls = (uniform(element_at(counts, at).cast(bl.i32)) for counts in self._lists[::2])
             for entry in bl.loop(sum(fulls, partials)):
                 is_partial = entry < partials if fulls else True
-                index = self._block([depending_on(entry, each) for each in at], entry, partials, is_partial)
+                index = self._block(place(entry), entry, partials, is_partial)
                 # A block that lies outside the scores takes no step.
-                start = (
-                    bl.minimum(index.cast(bl.u32), bl.ceil_div(length, size).cast(bl.u32)).cast(bl.i32) * size
-                )
+                count = bl.ceil_div(depending_on(entry, length).cast(bl.u32), size)
+                start = bl.minimum(index.cast(bl.u32), count).cast(bl.i32) * size
                 stop = bl.minimum(start + size, length)
                 for first in bl.loop(start, stop, plan.config.step):
                     yield Step(head, first, stop, owned, is_partial)
@@ -117,11 +143,14 @@ class Walk:
         )
         return uniform(index)
 
-    def _block_rows(self, size: int) -> Iterator[tuple[bl.Value, tuple[bl.Value | None, bl.Value]]]:
-        """Each row of the mask's blocks that the owned positions meet, with the part of them that it has."""
+    def _block_rows(self, size: int) -> Iterator[tuple[bl.Value | None, tuple[bl.Value | None, bl.Value]]]:
+        """Each row of the mask's blocks that the owned positions meet, with the part of them that it has.
+
+        None stands for the one row that has them all.
+        """
         rows, length = self._plan.config.rows, self.extents[self._plan.owner]
         if size % rows == 0:
-            yield self.start // size, (None, length)
+            yield None, (None, length)
             return
         for row in bl.loop(self.start // size, bl.ceil_div(bl.minimum(self.start + rows, length), size)):
             yield row, (row * size, bl.minimum((row + 1) * size, length))
