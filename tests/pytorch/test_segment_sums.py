@@ -147,6 +147,12 @@ def test_a_bad_index_of_a_fused_gather_is_an_assertion(position):
     assert {finding.kind for finding in caught.value.findings} == {"trap"}
 
 
+def test_the_sort_narrows_and_checks_its_own_indices_unless_they_are_many():
+    for tokens, launches in (1 << 16, 3), (1 << 17, 4):
+        log = boxlift.explain(gradient(1000), meta(tokens, 64), meta(tokens, dtype=torch.int64))
+        assert len(log.launches) == launches
+
+
 @pytest.mark.wide
 def test_a_padding_row_does_not_hide_a_bad_index():
     compiled = compile_with_boxlift(lambda x, i, j: gradient(9, 0)(x[j], i))

@@ -78,8 +78,7 @@ class OpNest(TemplateNest, Generic[OpT]):
         for view in op.sources:
             if isinstance(view.buffer, Derived) and view.buffer not in stored:
                 raise NeedsStoring(view.buffer)
-        own = (buffer for buffer in stored if isinstance(buffer, OpResult) and buffer.op is op)
-        results = {buffer.role: whole(buffer) for buffer in sorted(own, key=lambda buffer: buffer.role)}
+        results = results_of(op, stored)
         operands, stores = tuple(dict.fromkeys(op.sources)), tuple(results.values())
         return cls(operands, ScalarExpr((), ()), stores, name=result.name, results=results, op=cast(OpT, op))
 
@@ -92,6 +91,12 @@ class OpNest(TemplateNest, Generic[OpT]):
     def touched_bytes(self, view: View) -> int:
         """Nothing is known about an indexed view's indices, so all of its table counts."""
         return view.footprint.bytes
+
+
+def results_of(op: TemplateOp, stored: Collection[Buffer]) -> dict[str, View]:
+    """By role, those of the op's results that are stored."""
+    own = (buffer for buffer in stored if isinstance(buffer, OpResult) and buffer.op is op)
+    return {buffer.role: whole(buffer) for buffer in sorted(own, key=lambda buffer: buffer.role)}
 
 
 def absorb_epilogues(

@@ -23,7 +23,7 @@ class SortedTokens(NamedTuple):
 def sort_tokens(name: str, indices: View, rows: int, padding_row: int) -> SortedTokens:
     """The `indices` are row-major i32s."""
     tokens = math.prod(indices.shape)
-    sort = TokenSort(name, replace(indices, shape=(tokens,), strides=(1,)), rows, padding_row)
+    sort = TokenSort(name, replace(indices, shape=(tokens, 1), strides=(1, 0)), rows, padding_row)
     order, segments = (
         whole(OpResult(f"{name}_{role}", Element.I32, (count, 2), (2, 1), sort, role))
         for role, count in [(ORDER, tokens), (SEGMENTS, rows)]

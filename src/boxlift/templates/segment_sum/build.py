@@ -31,10 +31,12 @@ def build(plan: SortPlan | SumPlan) -> Module:
 def _build_sort(plan: SortPlan) -> Module:
     module = Module(plan.name, threads=SORT_THREADS, target=plan.target)
     with module.host():
-        signature, counts = _declare(module, 2, len(SortCounts._fields), plan.operands)
-    matrices = list(map(Matrix.of, plan.operands, signature.parameters))
+        signature, counts = _declare(module, 2, len(SortCounts._fields), [*plan.operands, *plan.sources])
+    parameters = iter(signature.parameters)
+    matrices = [Matrix.of(each, next(parameters)) for each in plan.operands]
+    sources = list(map(_source, plan.sources, parameters))
     with module.kernel():
-        CountingSort(plan, signature.extents, SortCounts(*counts), matrices).run()
+        CountingSort(plan, signature.extents, SortCounts(*counts), matrices, sources).run()
     module.launch(SortCounts(*signature.counts).blocks)
     return module
 

@@ -1,8 +1,9 @@
 """The ops that mark a segment sum and its sort among the buffers, and the nests that stand for them."""
 
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from boxlift.fusion.buffers import (
     Buffer,
@@ -13,18 +14,20 @@ from boxlift.fusion.buffers import (
     TemplateOp,
     View,
     packed,
-    whole,
 )
 from boxlift.fusion.expression import ScalarExpr
 from boxlift.fusion.inlining import NeedsStoring, inline
 from boxlift.fusion.nest import Nest
 from boxlift.fusion.sizes import hint
-from boxlift.fusion.template_nest import OpNest
+from boxlift.fusion.template_nest import OpNest, OpT, results_of
 from boxlift.target.limits import SECTOR_BYTES
 
 TABLE, ORDER, SEGMENTS = "table", "order", "segments"
 """The roles of the results. The memory of each is a row-major matrix."""
 ROW, COLUMN = range(2)
+MANY_TOKENS = 1 << 16
+_MAX_INDEX_COST = 16
+"""Enough to wrap an index and assert its bounds."""
 _MAX_FUSED_COST = 128
 """The kernel has a copy of the values' expression for each token of a batch, and only 64 registers."""
 
@@ -40,7 +43,7 @@ class TokenSort(TemplateOp):
     name: str
     """The name of the first sum in this order, which goes to PyTorch if the sort is refused."""
     indices: View
-    """One contiguous i32 for each token. The buffer that computes them has asserted their bounds."""
+    """A column with an i32 for each token. The buffer that computes them asserts their bounds."""
     rows: int
     padding_row: int = -1
     """The row whose tokens are left out, if it is not negative."""
@@ -68,7 +71,40 @@ class SegmentSum(TemplateOp):
 
 
 @dataclass(frozen=True)
-class TokenSortNest(OpNest[TokenSort]):
+class _TokenNest(OpNest[OpT]):
+    """The nest of an op whose first source is a matrix with a row for each token, which it may compute."""
+
+    tokens: Nest = field(kw_only=True)
+    """Computes that matrix from memory. Its store is never made."""
+
+    @classmethod
+    def of(cls, result: Derived, stored: Collection[Buffer]) -> Self:
+        assert isinstance(result, OpResult)
+        op, (source, *others) = cast(OpT, result.op), result.op.sources
+        matrix = packed(result, source.element, source.shape, range(2))
+        tokens, *other_slices = inline(source, matrix, _WithReductions(stored), lambda _: True)
+        is_possible = not other_slices and tokens.expression.cost <= _MAX_FUSED_COST and _reads_rows(tokens)
+        is_computed = isinstance(source.buffer, Derived) and source.buffer not in stored
+        needed = [source] if is_computed and not (is_possible and cls._computes(op, tokens)) else tokens.loads
+        for view in *needed, *others:
+            if isinstance(view.buffer, Derived) and view.buffer not in stored:
+                raise NeedsStoring(view.buffer)
+        results, operands = results_of(op, stored), tuple(dict.fromkeys([*tokens.operands, *others]))
+        stores, nothing = tuple(results.values()), ScalarExpr((), ())
+        return cls(operands, nothing, stores, name=result.name, results=results, op=op, tokens=tokens)
+
+    @staticmethod
+    @abstractmethod
+    def _computes(op: OpT, tokens: Nest) -> bool:
+        """Whether the kernel should compute the matrix by this nest, and not load it."""
+
+    def touched_bytes(self, view: View) -> int:
+        """As for any nest, this counts as if no index repeats. The partial sums then move nothing."""
+        return self.tokens.touched_bytes(view) if view.shape else 0
+
+
+@dataclass(frozen=True)
+class TokenSortNest(_TokenNest[TokenSort]):
     op_type: ClassVar = TokenSort
     row_bytes: int = 0
     """The size of one row of each table that is summed in this order, together."""
@@ -78,41 +114,32 @@ class TokenSortNest(OpNest[TokenSort]):
         nest = super().of(result, stored)
         ops = (buffer.op for buffer in stored if isinstance(buffer, OpResult))
         values = [op.values for op in ops if isinstance(op, SegmentSum) and op.sort is nest.op]
-        return replace(
-            nest, name=nest.op.name, row_bytes=sum(view.shape[COLUMN] * view.element.bytes for view in values)
-        )
+        row_bytes = sum(view.shape[COLUMN] * view.element.bytes for view in values)
+        return replace(nest, name=nest.op.name, row_bytes=row_bytes)
+
+    @staticmethod
+    def _computes(op: TokenSort, tokens: Nest) -> bool:
+        """Every block reads all the indices twice, so many of them are worth a launch that narrows them."""
+        is_light = len(tokens.loads) <= 1 and tokens.expression.cost <= _MAX_INDEX_COST
+        return is_light and tokens.shape[ROW] <= MANY_TOKENS
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The numbers of tokens, and of the table's rows."""
-        return *self.op.indices.shape, self.op.rows
+        return self.op.indices.shape[ROW], self.op.rows
 
 
 @dataclass(frozen=True)
-class SegmentSumNest(OpNest[SegmentSum]):
+class SegmentSumNest(_TokenNest[SegmentSum]):
     op_type: ClassVar = SegmentSum
-    values: Nest = field(kw_only=True)
-    """Computes the matrix of values from memory. Its store is never made."""
 
-    @classmethod
-    def of(cls, result: Derived, stored: Collection[Buffer]) -> Self:
-        assert isinstance(result, OpResult) and isinstance(result.op, SegmentSum)
-        op = result.op
-        values, table = _values_nest(result, op, stored), whole(result)
-        operands = tuple(dict.fromkeys([*values.operands, *op.sources[1:]]))
-        nest = cls(
-            operands,
-            ScalarExpr((), ()),
-            (table,),
-            name=result.name,
-            results={TABLE: table},
-            op=op,
-            values=values,
-        )
-        for view in nest.loads:
-            if isinstance(view.buffer, Derived) and view.buffer not in stored:
-                raise NeedsStoring(view.buffer)
-        return nest
+    @staticmethod
+    def _computes(op: SegmentSum, tokens: Nest) -> bool:
+        """Storing the values costs one write and one read. A row that is left out would escape assertions."""
+        if tokens.expression.asserts and op.sort.padding_row >= 0:
+            return False
+        read = sum(_token_bytes(tokens, view) for view in tokens.loads)
+        return read < 2 * _token_bytes(tokens, tokens.stores[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,35 +147,15 @@ class SegmentSumNest(OpNest[SegmentSum]):
         tokens, columns = self.op.values.shape
         return tokens, self.op.sort.rows, columns
 
-    def touched_bytes(self, view: View) -> int:
-        """As for any nest, this counts as if no index repeats. The partial sums then move nothing."""
-        return self.values.touched_bytes(view) if view.shape else 0
-
 
 @dataclass(frozen=True)
 class _WithReductions:
-    """The stored buffers and all reductions, since the kernel computes none."""
+    """The stored buffers and all reductions, since the kernels compute none."""
 
     stored: Collection[Buffer]
 
     def __contains__(self, buffer: object) -> bool:
         return isinstance(buffer, Reduced) or buffer in self.stored
-
-
-def _values_nest(result: OpResult, op: SegmentSum, stored: Collection[Buffer]) -> Nest:
-    """Raises `NeedsStoring` unless computing the values moves less than storing and loading them would."""
-    values = op.values
-    matrix = packed(result, values.element, values.shape, range(2))
-    nest, *other_slices = inline(values, matrix, _WithReductions(stored), lambda _: True)
-    if not isinstance(values.buffer, Derived) or values.buffer in stored:
-        return nest
-    # A row that is left out would escape its assertions.
-    skips_assertions = nest.expression.asserts and op.sort.padding_row >= 0
-    if other_slices or skips_assertions or nest.expression.cost > _MAX_FUSED_COST or not _reads_rows(nest):
-        raise NeedsStoring(values.buffer)
-    if sum(_token_bytes(nest, view) for view in nest.loads) >= 2 * _token_bytes(nest, matrix):
-        raise NeedsStoring(values.buffer)
-    return nest
 
 
 def _reads_rows(nest: Nest) -> bool:

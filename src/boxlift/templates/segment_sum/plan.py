@@ -29,6 +29,7 @@ from boxlift.templates.operands import (
 )
 from boxlift.templates.segment_sum.match import (
     COLUMN,
+    MANY_TOKENS,
     ORDER,
     ROW,
     SEGMENTS,
@@ -45,7 +46,6 @@ _SORT_BLOCKS = 64
 """With so many blocks, a warp's 32 indices seldom hold two different rows of one block."""
 _FEW_TOKENS = 256
 """Fewer tokens than this are not worth a launch for partial sums, or several blocks to sort them."""
-_MANY_TOKENS = 1 << 16
 _SHORT_CHUNK, _LONG_CHUNK = 64, 256
 """Each is near the root of its numbers of tokens, which balances a row's tokens against its partial sums."""
 _LONG_SEGMENT = 32
@@ -92,7 +92,10 @@ class SortPlan:
     block_rows: int
     """The most rows of the table that a block can count."""
     operands: tuple[Transfer, ...]
-    """The indices, and then the `order` and the `segments` of `SumOperands`."""
+    """The `order` and the `segments` of `SumOperands`."""
+    expression: ScalarExpr
+    """Computes a token's row from the `sources`."""
+    sources: tuple[Operand, ...]
     target: Target
 
     name = "counting_sort"
@@ -142,10 +145,16 @@ class TunableTokenSort:
             raise Refused(
                 nest.name, "it has so many indices or rows for its width that PyTorch's radix sort is faster"
             )
-        arguments = _by_pointer(nest.op.indices, 1), *(_by_pointer(view, 2, is_store=True) for view in stores)
-        plan = SortPlan(block_rows, tuple(map(_transfer, arguments)), target)
+        arguments, sources = (
+            [_by_pointer(view, 2, is_store=True) for view in stores],
+            _sources(nest.tokens, 1),
+        )
+        operands = tuple(each.operand for each in sources)
+        plan = SortPlan(
+            block_rows, tuple(map(_transfer, arguments)), nest.tokens.expression, operands, target
+        )
         counts = SortCounts(blocks, log2(blocks), nest.op.padding_row)
-        return [LaunchPlan(plan, (PlannedNest(nest, arguments, counts),))]
+        return [LaunchPlan(plan, (PlannedNest(nest, (*arguments, *sources), counts),))]
 
 
 class TunableSegmentSum:
@@ -156,7 +165,7 @@ class TunableSegmentSum:
         tokens, _, columns = nest.shape
         if columns > MAX_EXTENT:
             raise Refused(nest.name, f"it has more than {MAX_EXTENT} columns")
-        self._chunk = _SHORT_CHUNK if tokens <= _MANY_TOKENS else _LONG_CHUNK
+        self._chunk = _SHORT_CHUNK if tokens <= MANY_TOKENS else _LONG_CHUNK
 
     def config_count(self) -> int:
         return 1
@@ -165,8 +174,8 @@ class TunableSegmentSum:
         nest, op, (tokens, rows, columns) = self._nest, self._nest.op, self._nest.shape
         table = packed(nest.results[TABLE].buffer, op.values.element, (rows, columns), range(2))
         operands = SumOperands(op.order, table, op.segments, base=op.base)
-        loaded = (view for view in nest.values.loads if view.strides[COLUMN])
-        accesses = (Access.of(nest.values, view, is_store=False) for view in loaded)
+        loaded = (view for view in nest.tokens.loads if view.strides[COLUMN])
+        accesses = (Access.of(nest.tokens, view, is_store=False) for view in loaded)
         widths = [
             *map(_widest_vector, filter(None, (table, op.base))),
             *(each.max_vector for each in accesses),
@@ -185,17 +194,14 @@ class TunableSegmentSum:
 
     def _sum(self, operands: SumOperands[View], vector: int, split: int) -> LaunchPlan:
         """One launch of the summing kernel."""
-        op, values, out = self._nest.op, self._nest.values, operands.out
+        op, values, out = self._nest.op, self._nest.tokens, operands.out
         lengths = {"order": 1, "segments": 2}
         views: dict[str, View] = {role: view for role, view in operands._asdict().items() if view}
         arguments = {
             role: _by_pointer(view, lengths.get(role, vector), is_store=view is out)
             for role, view in views.items()
         }
-        loads = (
-            _by_pointer(view, vector if view.strides[COLUMN] else 1, nest=values) for view in values.loads
-        )
-        sources = list(with_numbers(values, values.operands, loads))
+        sources = _sources(values, vector)
         plan = SumPlan(
             SumOperands(**{role: _transfer(each) for role, each in arguments.items()}),
             values.expression,
@@ -236,6 +242,12 @@ def _widest_vector(matrix: View) -> int:
     return (
         math.gcd(access.max_vector, divisibility(matrix.shape[COLUMN])) if COLUMN in access.axes[-1:] else 1
     )
+
+
+def _sources(tokens: Nest, vector: int) -> list[Argument]:
+    """An argument for each operand of the nest that computes the tokens' rows."""
+    loads = (_by_pointer(view, vector if view.strides[COLUMN] else 1, nest=tokens) for view in tokens.loads)
+    return list(with_numbers(tokens, tokens.operands, loads))
 
 
 def _by_pointer(view: View, vector: int, *, is_store: bool = False, nest: Nest | None = None) -> Argument:

@@ -12,6 +12,7 @@ from boxlift.core.integers import log2
 from boxlift.target.limits import MAX_ACCESS_BYTES, WARP_THREADS
 from boxlift.templates.segment_sum.matrices import Matrix
 from boxlift.templates.segment_sum.plan import SORT_THREADS, SORT_WARPS, SortCounts, SortPlan
+from boxlift.templates.segment_sum.values import Source, Values
 
 _LOADS_IN_FLIGHT = 8
 _DISTANCES = [1 << step for step in range(log2(WARP_THREADS))]
@@ -24,10 +25,12 @@ class CountingSort:
         extents: Sequence[bl.Value],
         counts: SortCounts[bl.Value],
         operands: Sequence[Matrix],
+        sources: Sequence[Source],
     ) -> None:
         self._tokens, self._rows = extents
         self._blocks, self._log2_blocks, self._padding_row = counts
-        self._indices, self._order, self._segments = operands
+        self._order, self._segments = operands
+        self._indices = Values(plan.expression, sources, bl.constant(0, bl.i32), 1)
         self._block_rows = plan.block_rows
         self._counters = bl.shared((SORT_WARPS, plan.block_rows), bl.i32)
         self._block, self._warp, self._lane = bl.block_index(), bl.warp_index(), bl.lane_index()
@@ -63,7 +66,7 @@ class CountingSort:
         stop = bl.minimum(start + stretch, self._tokens)
         for first in bl.loop(start, stop, _LOADS_IN_FLIGHT * WARP_THREADS):
             tokens = [first + step * WARP_THREADS + self._lane for step in range(_LOADS_IN_FLIGHT)]
-            loaded = [self._indices.load(bl.minimum(token, stop - 1))[0] for token in tokens]
+            loaded = [each[0] for each in self._indices.at([bl.minimum(token, stop - 1) for token in tokens])]
             for token, given in zip(tokens, loaded, strict=True):
                 # A bad index has failed its assertion by now. Even so, it must lead nowhere else.
                 row = bl.minimum(given.cast(bl.u32), (self._rows - 1).cast(bl.u32)).cast(bl.i32)

@@ -1,4 +1,4 @@
-"""Loads the rows that a thread adds, or computes them from the operands of a fused expression."""
+"""Loads tokens' indices or rows of values, or computes them from the operands of a fused expression."""
 
 import operator
 from collections.abc import Mapping, Sequence
