@@ -21,6 +21,8 @@ SHORTCUT_FUNCTIONS = {
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "softplus": functional.softplus,
+    "mish": functional.mish,
+    "log": torch.log,
     "gelu": functional.gelu,
     "tanh gelu": lambda x: functional.gelu(x, approximate="tanh"),
 }

@@ -143,7 +143,7 @@ def test_every_op(run_exported):
     recorded += run_exported(
         folds, torch.stack([pairs[0], pairs[1], torch.full([100], -2.0)], 1), tolerance=1e-6
     )
-    recorded += run_exported(lambda x: (x.sigmoid(), x.tanh()), special.half(), tolerance=1e-3)
+    recorded += run_exported(lambda x: (x.sigmoid(), x.tanh(), x.log()), special.half(), tolerance=1e-3)
     recorded += run_exported(cross_entropy, *torch.rand(2, 50), tolerance=1e-5)
     recorded += run_exported(long_rows, torch.randn(1, 40_000), tolerance=1e-5)
     recorded += run_exported(lambda x, i: x[i], special, torch.tensor([3, -1, 0]))

@@ -35,6 +35,9 @@ The error of erfc is under 2.2e-7."""
 _LOG1P_RATIO = (0.99999875, -0.49986938, 0.33109218, -0.23503055, 0.14921021, -0.06639068, 0.014137541)
 """log1p(u) / u as a polynomial in u: a minimax fit on [0, 1]."""
 _EXP_OVERFLOWS_PAST = 128 * math.log(2)
+_MISH_GATE_IS_ONE_PAST = 20
+_SMALLEST_NORMAL = 2.0**-126
+_SUBNORMAL_BITS = 23
 _SERIES_BOUND = 1 / 16
 """Below this, `erf`, `tanh` and `expm1` take the start of their series, since a difference would cancel."""
 
@@ -88,10 +91,12 @@ class _Rewriter:
             return None
         if node.op is Op.EXP:
             return fast_exp(inputs[0]) if self._may_flush(position) else (inputs[0] * _LOG2_E).apply(Op.EXP2)
+        if node.op is Op.TANH and (x := self._softplus_input(node.inputs[0])) is not None:
+            return _tanh_of_softplus(x)
         if node.op in _FUNCTIONS:
             return _FUNCTIONS[node.op](inputs[0])
-        if node.op is Op.LOG1P and (inner := self._nodes[node.inputs[0]]).op is Op.EXP:
-            return _softplus(self._values[inner.inputs[0]])
+        if (x := self._softplus_input(position)) is not None:
+            return _softplus(x)
         if node.op is Op.DIVIDE and self._one_plus(node.inputs[1]) is Op.EXP:
             # The divisor is at least 1, so only one past 2¹²⁶ is affected. Its reciprocal becomes 0.
             if self._is_one(node.inputs[0]):
@@ -124,6 +129,13 @@ class _Rewriter:
             return node.op is Op.CAST and node.element is Element.F16
 
         return position not in self._expression.results and all(map(loses_it, self._users[position]))
+
+    def _softplus_input(self, position: int) -> Expr | None:
+        """`x`, if the node is `log1p(exp(x))`."""
+        node = self._nodes[position]
+        if node.op is Op.LOG1P and (inner := self._nodes[node.inputs[0]]).op is Op.EXP:
+            return self._values[inner.inputs[0]]
+        return None
 
     def _is_one(self, position: int) -> bool:
         return self._nodes[position].op is Op.CONSTANT and self._nodes[position].constant == 1
@@ -167,6 +179,22 @@ def _softplus(x: Expr) -> Expr:
     return (x > _EXP_OVERFLOWS_PAST).select(math.inf, value)
 
 
+def _tanh_of_softplus(x: Expr) -> Expr:
+    """Mish's gate, which is `n / (n + 2)` for `n = exp(x) * (exp(x) + 2)`."""
+    power = (x.apply(Op.MINIMUM, _MISH_GATE_IS_ONE_PAST) * _LOG2_E).apply(Op.EXP2)
+    numerator = power * (power + 2)
+    return numerator * (numerator + 2).apply(Op.FAST_RECIPROCAL)
+
+
+def _log(x: Expr) -> Expr:
+    """The chip's logarithm takes no subnormal number, and its error is too large near 1."""
+    is_subnormal, excess = x < _SMALLEST_NORMAL, x - 1
+    bits = is_subnormal.select(x * 2.0**_SUBNORMAL_BITS, x).apply(Op.FAST_LOG2)
+    far = bits.apply(Op.FMA, math.log(2), is_subnormal.select(x.like(-_SUBNORMAL_BITS * math.log(2)), 0))
+    near = excess * _polynomial(excess, (1, -1 / 2, 1 / 3, -1 / 4, 1 / 5))
+    return (excess.apply(Op.ABSF) < _SERIES_BOUND).select(near, far)
+
+
 def _erfc_of_abs(x: Expr) -> Expr:
     """It stands for a difference from 1, so a subnormal value may be flushed."""
     magnitude = x.apply(Op.ABSF)
@@ -201,5 +229,5 @@ def _tanh(x: Expr) -> Expr:
     return _odd(x, 1, _one_plus_tanh(x) - 1)
 
 
-_FUNCTIONS: dict[Op, Callable[[Expr], Expr]] = {Op.EXPM1: _expm1, Op.ERF: _erf, Op.TANH: _tanh}
+_FUNCTIONS: dict[Op, Callable[[Expr], Expr]] = {Op.EXPM1: _expm1, Op.ERF: _erf, Op.TANH: _tanh, Op.LOG: _log}
 _ONE_PLUS: dict[Op, Callable[[Expr], Expr]] = {Op.ERF: _one_plus_erf, Op.TANH: _one_plus_tanh}

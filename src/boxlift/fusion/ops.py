@@ -184,6 +184,8 @@ class Op(Enum):
     FAST_DIVIDE = OpInfo(2, TypeRule.FLOAT, "approx.divide", "libdevice.fast_dividef({}, {})")
     FAST_RECIPROCAL = OpInfo(1, TypeRule.FLOAT, "approx.reciprocal", "libdevice.fast_dividef(1.0, {})")
     FAST_EXP2 = OpInfo(1, TypeRule.FLOAT, "approx.exp2", "tl.exp2({})", cost=8)
+    # Between 1/2 and 2, this one is only within 2⁻²² of the logarithm.
+    FAST_LOG2 = OpInfo(1, TypeRule.FLOAT, "approx.log2", "libdevice.fast_log2f({})", cost=8)
     MINIMUM = _extremum("minimum", aten="minimum clamp_max")
     MAXIMUM = _extremum("maximum", aten="maximum clamp_min")
 
@@ -222,7 +224,7 @@ class Op(Enum):
     EXPM1 = _math("expm1", cost=25, inexact=True)
     FLOOR = _rounding("floor")
     FMA = OpInfo(3, TypeRule.FLOAT, "math.fma", "tl.fma({}, {}, {})", aten="fma", keeps_zero=True)
-    LOG = _math("log", cost=25)
+    LOG = _math("log", cost=25, inexact=True)
     LOG10 = _math("log10", cost=25)
     LOG1P = _math("log1p", cost=25)
     LOG2 = _math("log2", cost=25)
