@@ -283,11 +283,29 @@ AWKWARD = [
         rms_norm_backward,
         lambda s: (*bf16(2, 64 * s * s, 1024), bf16(1024), f32(64 * s * s, 1)),
     ),
-]
-"""Misaligned rows, and reductions across the order of memory. These are counted, but not timed."""
-
-HARD = [
+    Workload("argmax_50257", "reduction", lambda x: x.argmax(1), lambda s: (bf16(2 * s * s, 50257),)),
+    Workload(
+        "silu_1031", "pointwise", lambda x: functional.silu(x), lambda s: (bf16(48 * s * s, 1032)[:, 1:],)
+    ),
+    Workload("softmax_sliced_197", "reduction", softmax, lambda s: (bf16(256 * s * s, 198)[:, 1:],)),
+    Workload("odd_column_sums", "reduction", lambda x: x.sum(0), lambda s: (bf16(64 * s * s, 1031),)),
+    Workload(
+        "layer_norm_14x14",
+        "reduction",
+        lambda x: functional.layer_norm(x.permute(0, 2, 3, 1), [384]),
+        lambda s: (f16(s * s, 384, 14, 14),),
+    ),
     Workload("mish", "pointwise", lambda x: functional.mish(x), lambda s: (bf16(192 * s, 256 * s),)),
     Workload("log", "pointwise", lambda x: x.log(), lambda s: (bf16(192 * s, 256 * s).abs() + 1,)),
+]
+"""Misaligned rows, reductions across the order of memory, and costly functions. These are not timed."""
+
+HARD = [
+    Workload(
+        "gelu_sliced_197",
+        "pointwise",
+        lambda x: functional.gelu(x),
+        lambda s: (bf16(256 * s * s, 198)[:, 1:],),
+    ),
 ]
 """Programs that are known to miss a counted target."""
