@@ -18,6 +18,8 @@ WGMMA_DEPTH_BYTES = 32
 """The extent of K in one wgmma, whatever the type."""
 DESCRIPTOR_UNIT_BITS = 4
 DESCRIPTOR_FIELD_BITS = 14
+DESCRIPTOR_STRIDE_BIT, DESCRIPTOR_LEADING_BIT = 32, 16
+"""Where the stride byte offset and the leading byte offset start."""
 DESCRIPTOR_SWIZZLE_SPANS = (0, 128, 64, 32)
 """By the top two bits of a matrix descriptor. The order is the reverse of a tensor map's."""
 
@@ -73,4 +75,5 @@ def descriptor_layout_fields(span_bytes: int, panel_rows: int) -> dict[int, int]
     the tile is aligned, the stride byte offset, and the leading byte offset.
     """
     stride, leading = descriptor_field(8 * span_bytes), descriptor_field(panel_rows * span_bytes)
-    return {62: DESCRIPTOR_SWIZZLE_SPANS.index(span_bytes), 49: 0, 32: stride, 16: leading}
+    swizzle = DESCRIPTOR_SWIZZLE_SPANS.index(span_bytes)
+    return {62: swizzle, 49: 0, DESCRIPTOR_STRIDE_BIT: stride, DESCRIPTOR_LEADING_BIT: leading}

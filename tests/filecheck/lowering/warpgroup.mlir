@@ -9,6 +9,8 @@ func.func @product(%tile: !a, %m: !map, %b: !nvgpu.warpgroup.descriptor<tensor =
   // In 16s of bytes, eight rows are 64 and one box is 512. They go to bits 32 and 16.
   // CHECK: %[[rows:.+]] = llvm.mlir.constant(64 : i64)
   // CHECK-NEXT: %[[box:.+]] = llvm.mlir.constant(512 : i64)
+  // As in MLIR, both come before the tile's address.
+  // CHECK: llvm.ptrtoint
   // CHECK: llvm.mlir.constant(32 : i64)
   // CHECK-NEXT: llvm.shl %[[rows]],
   // CHECK: llvm.mlir.constant(16 : i64)

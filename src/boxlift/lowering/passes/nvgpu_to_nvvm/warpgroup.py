@@ -22,6 +22,8 @@ from boxlift.lowering.rules import Rules
 from boxlift.lowering.type_conversion import lowered_type
 from boxlift.target.fragments import (
     DESCRIPTOR_FIELD_BITS,
+    DESCRIPTOR_LEADING_BIT,
+    DESCRIPTOR_STRIDE_BIT,
     DESCRIPTOR_UNIT_BITS,
     WARPGROUP_THREADS,
     WGMMA_DEPTH_BYTES,
@@ -55,7 +57,7 @@ def _generate(op: nvgpu.WarpgroupGenerateDescriptorOp, conversion: Conversion) -
 
     fields = descriptor_layout_fields(span, _box_rows(map_type))
     # As in MLIR, whose users' FileCheck tests follow the order of ops, the two byte offsets are made first.
-    offsets = {first_bit: constant(fields.pop(first_bit)) for first_bit in list(fields)[-2:]}
+    offsets = {bit: constant(fields.pop(bit)) for bit in (DESCRIPTOR_STRIDE_BIT, DESCRIPTOR_LEADING_BIT)}
     address = conversion.value(llvm.PtrToIntOp(conversion.first_element(op.tile), i64))
     topmost = shifted(llvm.ShlOp, address, 64 - DESCRIPTOR_FIELD_BITS - DESCRIPTOR_UNIT_BITS)
     start = shifted(llvm.LShrOp, topmost, 64 - DESCRIPTOR_FIELD_BITS)
