@@ -90,6 +90,11 @@ def scaled(x, weight, scale, out_dtype=torch.bfloat16):
     return torch._scaled_mm(x, weight.T, scale, scale, out_dtype=out_dtype)
 
 
+def centered_in_blocks(x, weight):
+    blocks = (x @ weight).unflatten(-1, (-1, 128))
+    return blocks - blocks.amax(-1, keepdim=True)
+
+
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -113,6 +118,7 @@ SPREAD = {
         [meta(2, 256), *(meta(256, n) for n in (128, 64, 64))],
         1,
     ),
+    "row blocks": (centered_in_blocks, [meta(64, 1024), meta(1024, 8192)], 2),
     "LoRA gradient": (torch.mm, [meta(65536, 16).T, meta(65536, 4096)], 1),
     "square gradient": (torch.mm, [meta(65536, 64).T, meta(65536, 64)], 2),
 }

@@ -78,6 +78,9 @@ REDUCTIONS = {
     "two": lambda y, other: torch.stack([y.float().sum(-1), y.float().amax(-1)]),
     "both axes": lambda y, other: (y.float().sum(-1), y.float().sum(-2)),
     "argmax": lambda y, other: y.argmax(-1),
+    "column argmin": lambda y, other: (y + 100).argmin(-2),
+    "any": lambda y, other: (y == 0).any(-1),
+    "column all": lambda y, other: (y + 1 != 1).all(-2),
     "count": lambda y, other: (y > other).sum(-1),
     "of another tensor too": lambda y, other: ((y * other).float().sum(-1), other.float().sum(-1)),
     "shifted": lambda y, other: (y[..., 1:] * y[..., :-1]).float().sum(-1),
@@ -92,17 +95,17 @@ def reducing(name):
     return function
 
 
-@pytest.mark.parametrize("name", ["column sums", "row maxima", *map(wide, list(REDUCTIONS)[2:10])])
+@pytest.mark.parametrize("name", ["column sums", "row maxima", *map(wide, list(REDUCTIONS)[2:13])])
 def test_the_epilogue_stores_partial_results(name, run):
     """Neither axis is a multiple of its block, and the zeros past their ends would change the results."""
-    m, n = (88, 72) if name in ("column sums", "column minima", "leading sums") else (72, 120)
+    m, n = (95, 72) if name.startswith(("column", "leading")) else (72, 120)
     log = run(reducing(name), whole(m, 16), whole(16, n), whole(m, n))
     assert stores_partials(log)
     assert "partials" in accessed(log.launches[1], "load")
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("seed", range(52))
+@pytest.mark.parametrize("seed", range(64))
 def test_random_reductions_layouts_and_tiles(seed, run, monkeypatch):
     pick = random.Random(seed).choice
     tile = pick(

@@ -76,9 +76,9 @@ def test_few_rows_take_small_boxes_and_a_cluster_splits_k(m, run, monkeypatch):
     assert "evict_first" in launch.ptx
 
 
-@pytest.mark.parametrize(("m", "n"), [(72, 40), wide(3, 77), wide(1, 1)])
-def test_a_second_kernel_adds_the_parts_of_k_and_does_the_epilogue(m, n, run, monkeypatch):
-    prefer(monkeypatch, 20, large=True, splits=5)
+@pytest.mark.parametrize(("m", "n", "splits"), [(72, 40, 5), wide(3, 77, 4), wide(1, 1, 11)])
+def test_a_second_kernel_adds_the_parts_of_k_and_does_the_epilogue(m, n, splits, run, monkeypatch):
+    prefer(monkeypatch, 20, large=True, splits=splits)
     assert names(run(with_epilogue, *layer(m, n, 10 * 64 + 8))) == ["matmul", "reduction"]
 
 
@@ -87,7 +87,7 @@ def test_a_second_kernel_adds_the_parts_of_k_and_does_the_epilogue(m, n, run, mo
 def test_a_changing_k_may_leave_parts_empty(fields, device, monkeypatch):
     prefer(monkeypatch, 3, large=True, **fields)
     compiled = compile_with_boxlift(torch.mm, dynamic=True, use_templates=True)
-    logs = [run_against_eager(compiled, torch.mm, (whole(16, k), whole(k, 24)), device) for k in (640, 72, 8)]
+    logs = [run_against_eager(compiled, torch.mm, (whole(24, k), whole(k, 16)), device) for k in (640, 72, 8)]
     assert len({log.launches[0].ptx for log in logs}) == 1
     assert logs[0].launches[0].grid == (3, 1, 1)
 

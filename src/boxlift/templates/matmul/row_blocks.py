@@ -7,7 +7,7 @@ from boxlift.fusion.buffers import Derived, IndexedView, View, coalesce, memory_
 from boxlift.fusion.expression import Expr
 from boxlift.fusion.nest import Nest, NestBuilder, common_shape
 from boxlift.target import Target
-from boxlift.templates.matmul.configs import fits, ranked_configs
+from boxlift.templates.matmul.configs import estimate, fits, ranked_configs
 from boxlift.templates.matmul.match import MatmulNest
 from boxlift.templates.matmul.plan import prepared
 from boxlift.templates.matmul.problem import matmul_sums
@@ -91,7 +91,10 @@ def _on_the_matmuls_axes(reader: Nest, load: View, result: View, n: int) -> tupl
 
 
 def is_worthwhile(nest: MatmulNest, fused: MatmulNest, target: Target) -> bool:
-    """A matmul that needs narrower tiles or a second kernel to fill the chip keeps those instead."""
-    alone = ranked_configs(prepared([nest], target), target)[0]
+    """A matmul that needs narrower tiles or a split K to fill the chip keeps those instead."""
+    before, after = (prepared([each], target) for each in (nest, fused))
+    alone = ranked_configs(before, target)[0]
     is_wide = alone.columns >= min(ROW_BLOCKS) and alone.splits == alone.cluster_splits == 1
-    return is_wide and fits(prepared([fused], target), target)
+    if not is_wide or not fits(after, target):
+        return False
+    return estimate(after, target).fills or not estimate(before, target).fills
