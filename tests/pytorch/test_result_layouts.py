@@ -1,6 +1,7 @@
 """Every decomposition gives its results the strides that eager gives them on the same device."""
 
 import itertools
+import re
 from functools import cache
 
 import pytest
@@ -60,6 +61,7 @@ ROWS = {"weight": (8,), "bias": (8,), "mean": (2, 4, 6, 1), "rstd": (2, 4, 6, 1)
 LOSS = {"weight": None, "ignore_index": -100, "total_weight": ()}
 CLASSES = {**LOSS, "self": (6, 4), "target": torch.zeros(6, dtype=torch.int64), "grad_output": (6,)}
 MAPS = {**LOSS, "target": torch.zeros(2, 6, 8, dtype=torch.int64), "grad_output": (2, 6, 8)}
+ONE_HOT = {"index": torch.zeros(2, 4, 1, 8, dtype=torch.int64), "src": (2, 4, 1, 8), "value": 1.0}
 BY_OP = {
     "_fused_rms_norm": ROWS,
     "_fused_rms_norm_backward": {**ROWS, "output_mask": [True] * 2},
@@ -78,13 +80,16 @@ BY_OP = {
     "native_group_norm_backward": {"mean": (2, 2), "rstd": (2, 2)},
     "native_layer_norm": ROWS,
     "native_layer_norm_backward": ROWS,
+    "scatter": ONE_HOT,
+    "scatter_add": ONE_HOT,
     "select_backward": {"input_sizes": [2, 4, 3, 6, 8], "index": 1},
     "slice_backward": {"input_sizes": [2, 4, 9, 8], "start": 1, "end": 7, "step": 1},
 }
 # The source of ATen's CUDA kernels says so, and the fake kernels of some releases do not.
 ALWAYS_CONTIGUOUS_ON_CUDA = """
     _log_softmax_backward_data channel_shuffle glu_backward huber_loss_backward native_group_norm
-    native_group_norm_backward native_layer_norm_backward pixel_shuffle pixel_unshuffle roll
+    native_group_norm_backward native_layer_norm_backward pixel_shuffle pixel_unshuffle
+    reflection_pad2d_backward replication_pad2d_backward roll
 """
 
 
@@ -113,8 +118,23 @@ def pooling_arguments(name):
     }
 
 
+def resizing_arguments(name):
+    """Each padded or resized axis grows by 1 at both ends, or to twice its size."""
+    rank = int(re.search(r"(\d)d", name)[1])
+    shape = {1: SHAPE[1:], 2: SHAPE, 3: (2, 2, 8, 8, 8)}[rank]
+    larger = [size + 2 if "pad" in name else 2 * size for size in shape[-rank:]]
+    sizes = {"padding": [1] * 2 * rank, "output_size": larger, "input_size": list(shape)}
+    return {**sizes, "self": shape, "grad_output": (*shape[:-rank], *larger)}
+
+
+def own_arguments(name):
+    if re.search(r"(pad|nearest|exact)\dd", name):
+        return resizing_arguments(name)
+    return pooling_arguments(name) if "pool" in name else BY_OP.get(name, {})
+
+
 def call_of(op, orders):
-    own = pooling_arguments(name_of(op)) if "pool" in name_of(op) else BY_OP.get(name_of(op), {})
+    own = own_arguments(name_of(op))
     given, order = BY_NAME | own, itertools.chain(orders, itertools.repeat(orders[1]))
     args, kwargs = [], {}
     for formal in op._schema.arguments:
@@ -167,12 +187,13 @@ def ours():
 
 
 def decomposition(op):
-    if op is not aten.as_strided_scatter.default:
+    if name_of(op) not in ("as_strided_scatter", "scatter", "scatter_add"):
         return ours()[op]
 
-    # This op is only rewritten where the traced graph allocates its base.
-    def traced(base, source, *rest):
-        graph = make_fx(lambda x: op(x.new_zeros(base.shape), x, *rest), {op: ours()[op]})(source).graph
+    # These ops are only rewritten where the traced graph allocates their base.
+    def traced(base, *rest):
+        zeros = torch.zeros_like if base.dim() > 1 else lambda x: x.new_zeros(x.shape)
+        graph = make_fx(lambda x: op(zeros(x), *rest), {op: ours()[op]})(base).graph
         assert not graph.find_nodes(op="call_function", target=op)
         return graph.output_node().args[0].meta["val"]
 
@@ -197,7 +218,7 @@ def test_strides_are_eagers(op, device):
         pytest.skip("eager has no kernel for this op here")
     for number, (call, strides) in enumerate(expected):
         # These ops are only rewritten where their sizes are known.
-        dynamic = number == 0 and name_of(op) != "as_strided_scatter" and "adaptive" not in name_of(op)
+        dynamic = number == 0 and not re.search("as_strided_scatter|adaptive|nearest", name_of(op))
         assert on_fakes(decomposition(op), call, device, dynamic=dynamic) == strides, number
 
 

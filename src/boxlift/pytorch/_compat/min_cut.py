@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 from torch import fx
 from torch._dynamo.convert_frame import compile_lock
@@ -23,12 +22,16 @@ def min_cut_partition(
     The partitioner takes no argument for these. Dynamo's lock hides the change from other compilations.
     """
     with compile_lock:
-        known = partitioners.get_default_op_list()
+        default = partitioners.get_default_op_list
+        known = default()
         extended = replace(
             known,
             view_ops=known.view_ops.union(views),
             recomputable_ops=known.recomputable_ops.union(views, recomputable),
             fusible_ops=known.fusible_ops.union(views, recomputable),
         )
-        with mock.patch.object(partitioners, "get_default_op_list", lambda: extended):
+        partitioners.get_default_op_list = lambda: extended
+        try:
             return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+        finally:
+            partitioners.get_default_op_list = default

@@ -70,7 +70,7 @@ def upsample_nearest(x: Tensor, output_size: Sequence[int], *scales: float | Non
     factors = _whole_factors(x.shape[2:], output_size, scales)
     if factors is None or not (x.is_floating_point() or x.dtype is torch.uint8):
         return NotImplemented
-    blocks = x[:, :, *[slice(None), None] * len(factors)]
+    blocks = x.view(*x.shape[:2], *(extent for size in x.shape[2:] for extent in (size, 1)))
     copies = blocks.expand(-1, -1, *(extent for factor in factors for extent in (-1, factor)))
     return _dense(copies).view(*x.shape[:2], *output_size)
 
