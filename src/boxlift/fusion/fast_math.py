@@ -12,26 +12,29 @@ Arithmetic on exact values is never touched, so it still matches eager bit for b
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from boxlift.core.elements import Element
 from boxlift.fusion.expression import Expr, ExprBuilder, Node, ScalarExpr, opmath
 from boxlift.fusion.ops import Op
 
 _LOG2_E = math.log2(math.e)
-_ERFC_EXPONENT = (
-    -1.6279107,
-    -0.91836363,
-    -0.14880829,
-    0.029051898,
-    -0.0017176623,
-    -0.0009149467,
-    0.0002721733,
-    -2.4915129e-05,
-)
-"""log2(erfc(t)) / t as a polynomial in t: a minimax fit on [0, 4.2] that keeps falling beyond.
-The error of erfc is under 2.2e-7."""
+_LOGISTIC_EXPONENTS: dict[Op, Sequence[float]] = {
+    Op.ERF: (
+        -3.25580985,
+        -0.296545421,
+        5.62408779e-4,
+        1.7925089e-3,
+        -2.56667252e-4,
+        1.71657694e-5,
+        -4.61563095e-7,
+    ),
+    Op.TANH: (-2 * _LOG2_E,),
+}
+"""For `f`, the polynomial `p` with which `1 + f(x)` is `2 / (1 + exp2(x * p(x²)))`. For `erf` it is a
+minimax fit on [0, 4.2] that keeps falling beyond. It is off by under 3.2e-7, and by less in the tails."""
 _LOG1P_RATIO = (0.99999875, -0.49986938, 0.33109218, -0.23503055, 0.14921021, -0.06639068, 0.014137541)
 """log1p(u) / u as a polynomial in u: a minimax fit on [0, 1]."""
 _EXP_OVERFLOWS_PAST = 128 * math.log(2)
@@ -87,6 +90,8 @@ class _Rewriter:
         if node.op is Op.DIVIDE and self._normalizes(*node.inputs):
             # The sum is at least 1, so its reciprocal cannot overflow. It is taken once for each row.
             return inputs[0] * (1 / inputs[1])
+        if node.element is Element.F32 and self._is_only_summed(position):
+            return fast_exp(inputs[0])
         if position not in self._rounded:
             return None
         if node.op is Op.EXP:
@@ -97,19 +102,21 @@ class _Rewriter:
             return _FUNCTIONS[node.op](inputs[0])
         if (x := self._softplus_input(position)) is not None:
             return _softplus(x)
-        if node.op is Op.DIVIDE and self._one_plus(node.inputs[1]) is Op.EXP:
+        if node.op is Op.DIVIDE and self._one_plus(node.inputs[1], [Op.EXP]):
             # The divisor is at least 1, so only one past 2¹²⁶ is affected. Its reciprocal becomes 0.
             if self._is_one(node.inputs[0]):
                 return inputs[1].apply(Op.FAST_RECIPROCAL)
             if self._may_flush(position):
                 return inputs[0].apply(Op.FAST_DIVIDE, inputs[1])
             return inputs[0] * inputs[1].apply(Op.FAST_RECIPROCAL)
-        if node.op is not Op.ADD:
-            return None
-        for own, other in node.inputs, node.inputs[::-1]:
+        if (divisor := self._gate_divisor(position)) is not None:
+            return divisor.like(2).apply(Op.FAST_DIVIDE, divisor)
+        for own, other in self._both_orders(position, Op.MULTIPLY):
+            x, scale = self._scaled(other)
+            if scale == 1 / 2 and (divisor := self._gate_divisor(own)) is not None:
+                return x * divisor.apply(Op.FAST_RECIPROCAL)
+        for own, other in self._both_orders(position, Op.ADD):
             inner = self._nodes[own]
-            if self._is_one(other) and inner.op in _ONE_PLUS:
-                return _ONE_PLUS[inner.op](self._values[inner.inputs[0]])
             if inner.op is Op.MULTIPLY and len(self._users[own]) == 1 and own in self._inexact:
                 left, right = (self._values[source] for source in inner.inputs)
                 return left.apply(Op.FMA, right, self._values[other])
@@ -140,11 +147,34 @@ class _Rewriter:
     def _is_one(self, position: int) -> bool:
         return self._nodes[position].op is Op.CONSTANT and self._nodes[position].constant == 1
 
-    def _one_plus(self, position: int) -> Op | None:
-        """The op whose result this node adds to 1."""
+    def _both_orders(self, position: int, op: Op) -> list[tuple[int, ...]]:
+        """The node's two inputs either way round, or nothing if it has another op."""
         node = self._nodes[position]
-        pairs = (node.inputs, node.inputs[::-1]) if node.op is Op.ADD else ()
-        return next((self._nodes[own].op for own, other in pairs if self._is_one(other)), None)
+        return [node.inputs, node.inputs[::-1]] if node.op is op else []
+
+    def _one_plus(self, position: int, ops: Collection[Op]) -> Node | None:
+        """The node that this one adds to 1, if it has one of these ops."""
+        for own, other in self._both_orders(position, Op.ADD):
+            if self._is_one(other) and self._nodes[own].op in ops:
+                return self._nodes[own]
+        return None
+
+    def _scaled(self, position: int) -> tuple[Expr, float]:
+        """The node as a value times a constant, whose powers are too near 1 to change what overflows."""
+        for own, other in self._both_orders(position, Op.MULTIPLY):
+            if (factor := self._nodes[other]).op is Op.CONSTANT and 1 / 2 <= factor.constant <= 2:
+                return self._values[own], factor.constant
+        return self._values[position], 1
+
+    def _gate_divisor(self, position: int) -> Expr | None:
+        """If the node is `1 + erf` or `1 + tanh`, as GELU's gate is, the `d` for which it is `2 / d`."""
+        term = self._one_plus(position, _LOGISTIC_EXPONENTS)
+        return None if term is None else _logistic_divisor(term.op, *self._scaled(term.inputs[0]))
+
+    def _is_only_summed(self, position: int) -> bool:
+        """Whether the node is a softmax's weight that only enters the sum, whose own error is larger."""
+        is_summed = all(self._nodes[user].op is Op.SUM_OF for user in self._users[position])
+        return is_summed and position not in self._expression.results and self._is_weight(position)
 
     def _normalizes(self, dividend: int, divisor: int) -> bool:
         """Whether these are a softmax's: `exp(x - max(x))`, and its sum."""
@@ -195,29 +225,17 @@ def _log(x: Expr) -> Expr:
     return (excess.apply(Op.ABSF) < _SERIES_BOUND).select(near, far)
 
 
-def _erfc_of_abs(x: Expr) -> Expr:
-    """It stands for a difference from 1, so a subnormal value may be flushed."""
-    magnitude = x.apply(Op.ABSF)
-    return (_polynomial(magnitude, _ERFC_EXPONENT) * magnitude).apply(Op.FAST_EXP2)
+def _logistic_divisor(op: Op, x: Expr, scale: float = 1) -> Expr:
+    """The `d` for which `1 + op(scale * x)` is `2 / d`."""
+    coefficients = [each * scale ** (2 * i + 1) for i, each in enumerate(_LOGISTIC_EXPONENTS[op])]
+    return (_polynomial(x * x, coefficients) * x).apply(Op.FAST_EXP2) + 1
 
 
-def _one_plus_erf(x: Expr) -> Expr:
-    tail = _erfc_of_abs(x)
-    return (x < 0).select(tail, 2 - tail)
-
-
-def _one_plus_tanh(x: Expr) -> Expr:
-    return x.like(2).apply(Op.FAST_DIVIDE, (x * (-2 * _LOG2_E)).apply(Op.FAST_EXP2) + 1)
-
-
-def _odd(x: Expr, slope: float, far: Expr) -> Expr:
-    """`erf` or `tanh`: the series `slope * (x - x³/3)` near 0, and `far` elsewhere."""
+def _odd(op: Op, slope: float, x: Expr) -> Expr:
+    """`erf` or `tanh`, which near 0 is the series `slope * (x - x³/3)`."""
     near = x * (x * x).apply(Op.FMA, -slope / 3, slope)
+    far = x.like(2).apply(Op.FAST_DIVIDE, _logistic_divisor(op, x)) - 1
     return (x.apply(Op.ABSF) < _SERIES_BOUND).select(near, far)
-
-
-def _erf(x: Expr) -> Expr:
-    return _odd(x, 2 / math.sqrt(math.pi), (1 - _erfc_of_abs(x)).apply(Op.COPYSIGN, x))
 
 
 def _expm1(x: Expr) -> Expr:
@@ -225,9 +243,9 @@ def _expm1(x: Expr) -> Expr:
     return (x.apply(Op.ABSF) < _SERIES_BOUND).select(near, fast_exp(x) - 1)
 
 
-def _tanh(x: Expr) -> Expr:
-    return _odd(x, 1, _one_plus_tanh(x) - 1)
-
-
-_FUNCTIONS: dict[Op, Callable[[Expr], Expr]] = {Op.EXPM1: _expm1, Op.ERF: _erf, Op.TANH: _tanh, Op.LOG: _log}
-_ONE_PLUS: dict[Op, Callable[[Expr], Expr]] = {Op.ERF: _one_plus_erf, Op.TANH: _one_plus_tanh}
+_FUNCTIONS: dict[Op, Callable[[Expr], Expr]] = {
+    Op.ERF: partial(_odd, Op.ERF, 2 / math.sqrt(math.pi)),
+    Op.EXPM1: _expm1,
+    Op.LOG: _log,
+    Op.TANH: partial(_odd, Op.TANH, 1),
+}
