@@ -98,6 +98,14 @@ def biased_silu(x):
     return functional.silu(x + x[0])
 
 
+def biased_gelu(x):
+    return functional.gelu(x + x[0])
+
+
+def affine_norm(x):
+    return functional.layer_norm(x, x.shape[1:], x[0] + 2, x[1])
+
+
 def channel_norm(x):
     return functional.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2])
 
@@ -123,6 +131,11 @@ F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
         wide(sliced(lambda x: x.softmax(1)), (16_000, 78), BF16, id="softmax of 77"),
         wide(sliced(lambda x: x.sum(1)), (6000, 198), BF16, id="sums of 197"),
         wide(lambda x: x.sum(0), (2400, 1031), BF16, id="column sums"),
+        wide(sliced(lambda x: x.sum(0)), (6000, 198), BF16, id="column sums of 197"),
+        pytest.param(sliced(functional.gelu), (3000, 198), BF16, id="gelu of 197"),
+        wide(sliced(functional.gelu), (1200, 1024), F16, id="gelu of 1023"),
+        wide(biased_gelu, (6000, 197), BF16, id="gelu with a bias"),
+        wide(sliced(affine_norm), (6000, 198), BF16, id="layer norm of 197"),
         pytest.param(channel_norm, (2, 384, 14, 14), F16, id="norm of 14 x 14"),
         wide(channel_norm, (8, 384, 14, 14), F32, id="norm of 14 x 14 in f32"),
         wide(channel_norm, (16, 768, 7, 7), F16, id="norm of 7 x 7"),
@@ -141,3 +154,10 @@ def test_the_counts_meet_the_goals_of_aligned_rows(function, shape, dtype):
     assert total("global_bytes") <= 1.15 * needed
     assert total("warp_instructions") <= 0.2 * needed
     assert total("shared_passes") <= 1.1 * total("shared_ideal_passes")
+
+
+@pytest.mark.parametrize("classes", [1000, wide(1001)])
+def test_cross_entropy_over_rows_that_fit_meets_the_goal(classes):
+    x, target = random_tensor(300, classes, dtype=BF16), torch.randint(classes, [300])
+    launches = check(functional.cross_entropy, x, target, exact=False).launches
+    assert sum(launch.counters.warp_instructions for launch in launches) <= 0.2 * x.nbytes

@@ -8,11 +8,11 @@ from boxlift.target import limits
 def start_copy(target: bl.Value, source: bl.Value, further: int, size: int, available: bl.Value) -> None:
     """Copies `size` bytes that lie `further` bytes past both addresses.
 
-    Only `available` bytes from `source` on may be read. The rest of the vector is filled with zeros.
+    Only `available` bytes from there on may be read. The rest of the vector is filled with zeros.
     """
     # PTX ISA, "cp.async": only a copy of 16 bytes can bypass the L1 cache.
     cache = "cg" if size == limits.MAX_ACCESS_BYTES else "ca"
-    read_bytes = bl.minimum(bl.maximum(available - further, 0), size)
+    read_bytes = bl.minimum(bl.maximum(available, 0), size)
     inline_asm(
         f"cp.async.{cache}.shared.global [$0+{further}], [$1+{further}], {size}, $2;",
         [target.ssa, source.ssa, read_bytes.ssa],

@@ -39,8 +39,9 @@ class PackedRows:
                 self._block.array.address(start + _offset(own)),
             )
             for further, fits in self._steps(self._plane):
+                available = (count - own) * size - further * size
                 with bl.when(fits):
-                    start_copy(target, source, further * size, self._vector * size, (count - own) * size)
+                    start_copy(target, source, further * size, self._vector * size, available)
 
     def store(self) -> None:
         memory, own = flat(self._tile), bl.thread_index() * self._vector

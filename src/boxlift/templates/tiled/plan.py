@@ -21,6 +21,7 @@ from boxlift.templates.tiled.partials import (
     split_columns,
     split_reduction,
 )
+from boxlift.templates.tiled.realignment import is_misaligned
 from boxlift.templates.tiled.sub_kernels import Mode, SubKernel, TiledNest, plan_sub_kernel
 from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, THREADS, loads_rows_at_once
 
@@ -29,6 +30,8 @@ MAX_SUB_KERNELS = 8
 MIN_SPLIT_STEPS = 4
 MIN_READS_PER_PARTIAL = 64
 """A block reads this many times the bytes of its partial results, if that leaves a block for every SM."""
+MIN_MISALIGNED_READS_PER_PARTIAL = 48
+"""Misaligned rows touch extra sectors already, so a block reads this many times even if SMs stay idle."""
 MIN_DYNAMIC_STEPS_TO_SPLIT = 16
 """With dynamic sizes, a split also costs two more kernels to compile."""
 _SCALAR_PARAMETER_BYTES = 8
@@ -162,7 +165,9 @@ def _splits(planned: TiledNest, target: Target) -> int:
     partial_bytes = sum(nodes[source].element.bytes for group in groups for source in nodes[group[0]].inputs)
     row_bytes = math.prod(sub_kernel.tile.keeping(nest.reduced)) * sum(a.element_bytes for a in streams)
     wanted = max(MIN_SPLIT_STEPS, MIN_READS_PER_PARTIAL * partial_bytes // max(row_bytes, 1))
-    steps_per_split = maximum(ceil_div(steps, most), max(min(wanted, steps // to_fill_the_chip), 1))
+    least_reads = MIN_MISALIGNED_READS_PER_PARTIAL if any(map(is_misaligned, streams)) else 0
+    least = max(least_reads * partial_bytes // max(row_bytes, 1), 1)
+    steps_per_split = maximum(ceil_div(steps, most), max(min(wanted, steps // to_fill_the_chip), least))
     return ceil_div(steps, steps_per_split)
 
 

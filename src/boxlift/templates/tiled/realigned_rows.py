@@ -41,6 +41,8 @@ class _Row:
     column: bl.Value
     further: int
     """A constant to add to `column`, which an instruction can carry."""
+    reach: int
+    """The largest sum of those two in any thread."""
     is_in_tile: Predicate
 
     def in_global(self, position: bl.Value) -> bl.Value:
@@ -82,9 +84,12 @@ class RealignedRows:
             for row in self._rows(self._layout, self._vector):
                 position = row.column + self._sector
                 target = memory.address(row.in_shared(self._shifted(row) + position))
-                source, available = array.address(row.in_global(position)), (row.end - position) * size
+                source, further = array.address(row.in_global(position)), row.further * size
+                # Copies that no end can cut short share one size, which is 0 for a missing row.
+                is_whole = row.reach + self._sector + self._vector <= self._block.axes[self._inner].inside
+                available = row.end * size if is_whole else (row.end - position) * size - further
                 with bl.when(row.is_in_tile):
-                    start_copy(target, source, row.further * size, self._vector * size, available)
+                    start_copy(target, source, further, self._vector * size, available)
         return heads
 
     def deposit(self, heads: bl.Value) -> None:
@@ -200,8 +205,8 @@ class RealignedRows:
             first, has_row = low_bits & self._sector - 1, all_of(exists)
             end = first + length if has_row is True else bl.select(has_row, first + length, 0)
             column, further = coordinate(layout, register, inner)
-            is_in_tile = in_shape(layout, register, layout.shape)
-            yield _Row(start, room, room_further, first, end, column, further, is_in_tile)
+            reach, is_in_tile = layout.reach(register, inner), in_shape(layout, register, layout.shape)
+            yield _Row(start, room, room_further, first, end, column, further, reach, is_in_tile)
 
 
 def _offset(place: bl.Value | int, further: int = 0) -> bl.Value:

@@ -16,8 +16,8 @@ from boxlift.templates.tiled.layouts import thread_layout
 
 MIN_RUN_BYTES = 256
 """Each run of a row in a tile touches one sector too many, which at this length adds an eighth."""
-ROW_LANE_BITS = log2(MIN_RUN_BYTES // limits.MAX_ACCESS_BYTES)
-"""So many of a warp's lanes stay in one row, so that its requests have such runs too."""
+ROW_LANE_BITS = log2(BANK_ROW_BYTES // limits.MAX_ACCESS_BYTES)
+"""So many of a warp's lanes stay in one row, so that their copies to shared memory cannot collide."""
 RUN_BYTES = 1024
 """The run that a tile aims for, if it also needs several rows so as to reuse a broadcast operand."""
 MAX_RUN_BYTES = 8192

@@ -31,6 +31,10 @@ THREAD_TOTAL_BYTES = 256
 """What one thread holds of all operands, which keeps a tile within 32 KiB and a thread near 64 registers."""
 THREAD_INSTRUCTIONS = 2048
 """Unrolling stops where a thread's arithmetic would pass this."""
+THREAD_ELEMENTS = 64
+"""What a thread may hold of misaligned rows. Narrow types take a register for each element too."""
+MIN_COSTLY_INSTRUCTIONS = 24
+"""An element's arithmetic from which misaligned rows have no instructions to spare."""
 MICROTILE_ELEMENTS = 32
 """What a thread may hold so that both sides of a transpose get wide accesses."""
 MIN_RESIDENT_BLOCKS = 3
@@ -71,11 +75,13 @@ def search_tile(
     streams = streams or [access for access in accesses if not access.per_row] or list(accesses)
     sizes = [access.element_bytes for access in streams]
     unroll = previous_power_of_2(THREAD_INSTRUCTIONS // max(nest.expression.cost, 1))
-    per_thread = previous_power_of_2(
-        min(THREAD_OPERAND_BYTES // max(sizes), THREAD_TOTAL_BYTES // sum(sizes))
-    )
-    per_thread = min(per_thread, unroll)
+    most_per_thread = previous_power_of_2(THREAD_TOTAL_BYTES // sum(sizes))
+    per_thread = min(previous_power_of_2(THREAD_OPERAND_BYTES // max(sizes)), most_per_thread, unroll)
     has_transpose = any(access.is_transposed for access in accesses)
+    shifts_rows = not by_tma and not has_transpose and all(map(is_misaligned, streams))
+    has_room = run == 1 and per_thread < min(most_per_thread, THREAD_ELEMENTS)
+    if has_double_share := shifts_rows and has_room and _repays_double_share(nest):
+        per_thread *= 2
 
     ceilings = [ceiling(size) for size in nest.shape]
     vectors = _widest_vectors(streams, ceilings)
@@ -103,12 +109,12 @@ def search_tile(
         usual = max(usual, _elements_to_reuse(accesses, tile))
     spread = _elements_to_fill_the_chip(nest, streams, fullness, target)
     elements = min(usual, max(spread, limits.WARP_THREADS * least))
-    shared_evenly = () if by_tma or has_transpose else _axes_to_share_evenly(nest, streams)
+    shared_evenly = _axes_to_share_evenly(nest, streams) if shifts_rows else ()
     all_bounds = list(_growth_bounds(nest, accesses, streams, ceilings, shared_evenly, target))
     for bounds in all_bounds:
         _grow(tile, streams, bounds, elements)
-    for axis in shared_evenly:
-        # Misaligned rows cost each thread more to set up, so it should not get less than its share.
+    for axis in () if has_double_share else shared_evenly:
+        # Trimming the tile should not leave a thread with less than its share.
         if even_share(nest.shape[axis], tile[axis]) < MIN_FULLNESS * tile[axis] and elements < spread:
             per_thread *= 2
             for bounds in all_bounds:
@@ -137,12 +143,22 @@ def even_share(size: int, extent: int) -> int:
     return ceil_div(size, ceil_div(size, extent))
 
 
+def _repays_double_share(nest: Nest) -> bool:
+    """Misaligned rows cost each thread more to set up, which matters where instructions are scarce.
+
+    A loop sets up only once, and its running results leave it no registers for a larger share.
+    """
+    if nest.reduced:
+        return nest.is_persistent and not isinstance(nest, MixOrderNest)
+    return nest.expression.cost >= MIN_COSTLY_INSTRUCTIONS
+
+
 def _axes_to_share_evenly(nest: Nest, streams: Sequence[Access]) -> tuple[int, ...]:
-    """The last axis, if threads take narrow vectors along it, so that a tile can end almost anywhere."""
+    """The last axis of misaligned rows. Threads take narrow vectors, so a tile can end almost anywhere."""
     last = len(nest.shape) - 1
     if nest.is_persistent or isinstance(nest, MixOrderNest) or isinstance(nest.shape[last], DynamicSize):
         return ()
-    return (last,) if all(is_misaligned(each) and each.axes[-1] == last for each in streams) else ()
+    return (last,) if all(each.axes[-1] == last for each in streams) else ()
 
 
 def _aligned_width(streams: Sequence[Access], by_tma: Collection[Access]) -> int:
@@ -267,10 +283,10 @@ def _growth_bounds(
     for access in sorted(filter(is_misaligned, streams), key=lambda access: -access.element_bytes):
         axis, run = access.axes[-1], RUN_BYTES // access.element_bytes
         is_reused = any(axis in each.axes and not each.is_streamed for each in accesses)
-        longest = run if is_reused else MAX_RUN_BYTES // access.element_bytes
-        snug[axis] = boxed[axis] = min(ceilings[axis], longest)
+        boxed[axis] = min(ceilings[axis], MAX_RUN_BYTES // access.element_bytes)
+        snug[axis] = min(boxed[axis], run) if is_reused else boxed[axis]
         if ceilings[axis] > run and axis not in shared_evenly:
-            snug[axis] = _snug_extent(nest.shape[axis], boxed[axis], run // 2)
+            snug[axis] = _snug_extent(nest.shape[axis], snug[axis], run // 2)
     if nest.reduced:
         rows = _few_rows(nest, streams, target)
         for extents in snug, ceilings if loads_rows_at_once(nest, streams) else boxed:
