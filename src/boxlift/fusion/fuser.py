@@ -29,6 +29,7 @@ from boxlift.fusion.scatters import scatter_in_place, scatter_nests
 from boxlift.fusion.sizes import hint
 from boxlift.fusion.template_nest import TemplateNest, absorb_epilogues, is_epilogue, possible_epilogues
 from boxlift.fusion.tuple_reductions import in_one_pass
+from boxlift.fusion.vertical import fuse_vertically
 
 MAX_DEPTH = 128
 """The longest chain of buffers that is inlined, which bounds a kernel's code and the recursion."""
@@ -63,10 +64,9 @@ def fuse(
     matched = {buffer: template for buffer in buffers for template in templates if template.matches(buffer)}
     stored = _too_deep(buffers) | set(matched) | partly_read(asserting, buffers, written)
     stored.update(buffer for buffer in buffers if isinstance(buffer, Scattered))
-    requested: list[Derived] = []
 
     def staged(stored: set[Derived]) -> list[Stage]:
-        """Adds to `stored`, and to `requested`, whatever else has to be in memory."""
+        """Adds to `stored` whatever else has to be in memory."""
         while True:
             try:
                 in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
@@ -74,17 +74,13 @@ def fuse(
                 stages = list(_schedule(in_order, producers, outputs, updates, fits))
                 absorb_epilogues(stages, producers, outputs, _is_safe)
                 fuse_mix_order(stages, fits)
+                fuse_vertically(stages, outputs, fits)
                 return [stage for stage in stages if stage]
             except NeedsStoring as request:
                 assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
                 stored.add(request.buffer)
-                requested.append(request.buffer)
 
     stages = staged(stored)
-    for reduction in _stored_before_a_source(requested):
-        other = staged(fewer := stored - {reduction})
-        if len(other) < len(stages) and _moved_bytes(other) <= _moved_bytes(stages):
-            stages, stored = other, fewer
     # An output that a reduction reads too is computed in that reduction's kernel, unless it is stored first.
     for output in possible_epilogues(buffers, matched):
         if output in outputs and output not in stored and not is_epilogue(output, stages):
@@ -92,15 +88,6 @@ def fuse(
             if is_epilogue(output, other) and _moved_bytes(other) < _moved_bytes(stages):
                 stages, stored = other, more
     return stages
-
-
-def _stored_before_a_source(requested: Sequence[Derived]) -> list[Derived]:
-    """The reductions that may have failed to inline only because one of their sources was not yet stored."""
-    return [
-        buffer
-        for number, buffer in enumerate(requested)
-        if isinstance(buffer, Reduced) and not set(_topological([buffer])).isdisjoint(requested[number + 1 :])
-    ]
 
 
 def _moved_bytes(stages: Sequence[Stage]) -> int:

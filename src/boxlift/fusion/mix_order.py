@@ -27,6 +27,10 @@ class MixOrderNest(Nest):
     """Nests of the same shape that reduce all the axes which this one keeps."""
 
     @property
+    def read(self) -> tuple[View, ...]:
+        return tuple(dict.fromkeys(chain(self.loads, *(nest.loads for nest in self.columns))))
+
+    @property
     def written(self) -> tuple[View, ...]:
         return (*self.stores, *(store for nest in self.columns for store in nest.stores))
 
@@ -46,13 +50,13 @@ class _Placed(NamedTuple):
 
 def fuse_mix_order(stages: list[list[Nest]], fits: Callable[[Nest], bool]) -> None:
     """Replaces each group of such nests by one, in the first of their stages, if `fits` agrees."""
-    for seed in [nest for nest in chain(*stages) if _is_plain(nest) and _reduces_once(nest)]:
+    for seed in [nest for nest in chain(*stages) if nest.is_plain and _reduces_once(nest)]:
         size = math.prod(seed.shape)
         placed = [
             _Placed(number, nest)
             for number, stage in enumerate(stages)
             for nest in stage
-            if _is_plain(nest) and math.prod(nest.shape) == size
+            if nest.is_plain and math.prod(nest.shape) == size
         ]
         if not any(each.nest is seed for each in placed):
             continue
@@ -62,10 +66,6 @@ def fuse_mix_order(stages: list[list[Nest]], fits: Callable[[Nest], bool]) -> No
                     stages[number] = [nest for nest in stages[number] if nest is not member]
                 stages[members[0].stage].append(fused)
                 break
-
-
-def _is_plain(nest: Nest) -> bool:
-    return type(nest) is Nest and not nest.scatters
 
 
 def _reduces_once(nest: Nest) -> bool:
@@ -149,17 +149,10 @@ def _merged(parts: Sequence[Nest], guide: Nest) -> MixOrderNest:
     stored: dict[View, Expr] = {}
     inputs: list[Expr] = []
     for part in parts:
-        nodes, operands = part.expression.nodes, part.operands
-        known = {
-            position: stored[operand]
-            for position, node in enumerate(nodes)
-            if node.op is Op.OPERAND and isinstance(operand := operands[node.literal], View)
-            if operand in stored
-        }
         if part.reduced == guide.reduced:
-            inputs += builder.inline(part.before_reducing(), known)
+            inputs += builder.forwarding(part.before_reducing(), stored)
         else:
-            stored.update(zip(part.stores, builder.inline(part, known), strict=True))
+            stored.update(zip(part.stores, builder.forwarding(part, stored), strict=True))
     nest = builder.finish([*stored.values(), *inputs], list(stored), guide.kept)
     columns = tuple(part for part in parts if part.reduced == guide.reduced)
     return MixOrderNest(nest.operands, nest.expression, nest.stores, nest.reduced, columns)

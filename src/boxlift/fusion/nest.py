@@ -59,6 +59,11 @@ class Nest:
         return (*(operand for operand in self.operands if isinstance(operand, View)), *self.stores)
 
     @property
+    def read(self) -> tuple[View, ...]:
+        """All that running the nest reads. A nest that carries others along reads more than `loads`."""
+        return self.loads
+
+    @property
     def written(self) -> tuple[View, ...]:
         """All that running the nest writes. A nest that carries others along writes more than `stores`."""
         return self.stores
@@ -75,6 +80,11 @@ class Nest:
     @property
     def scatters(self) -> bool:
         return isinstance(self.stores[0], IndexedView)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it may merge with others, as a scatter and the nests of a subclass may not."""
+        return type(self) is Nest and not self.scatters
 
     @property
     def is_copy(self) -> bool:
@@ -182,6 +192,15 @@ class NestBuilder:
             nest.expression, lambda position: self.operand(nest.operands[position]), known
         )
 
+    def forwarding(self, nest: Nest, stored: Mapping[View, Expr]) -> list[Expr]:
+        """Copies a nest's expression, with the values `stored` in place of its loads of those views."""
+
+        def operand(position: int) -> Expr:
+            given = nest.operands[position]
+            return stored[given] if isinstance(given, View) and given in stored else self.operand(given)
+
+        return self.expression.inline(nest.expression, operand)
+
     def finish(self, results: Sequence[Expr], stores: Sequence[View], reduced: Sequence[int] = ()) -> Nest:
         """The nest that writes `results` to `stores`, and reduces along the axes `reduced`."""
         return Nest(tuple(self._operands), self.expression.finish(results), tuple(stores), tuple(reduced))
@@ -192,12 +211,13 @@ def share_loads(nests: Sequence[Nest], fits: Callable[[Nest], bool]) -> list[Nes
     groups: list[Nest] = []
     last_reader: dict[View, int] = {}
     for nest in nests:
-        loads = _loads_by_data(nest)
+        loads = loads_by_data(nest)
         for data, load in loads.items():
-            position = last_reader.get(data)
-            if position is not None and (
-                merged := _merge(groups[position], nest.coalesced(load), data, fits)
-            ):
+            if (position := last_reader.get(data)) is None:
+                continue
+            group = groups[position]
+            aligned = common_shape(group.coalesced(loads_by_data(group)[data]), nest.coalesced(load))
+            if aligned and (merged := merge(aligned, fits)):
                 groups[position] = merged
                 break
         else:
@@ -207,7 +227,7 @@ def share_loads(nests: Sequence[Nest], fits: Callable[[Nest], bool]) -> list[Nes
     return groups
 
 
-def _loads_by_data(nest: Nest) -> dict[View, View]:
+def loads_by_data(nest: Nest) -> dict[View, View]:
     """The loads that are not broadcast, each under a form that no permutation or reshape changes.
 
     Random numbers are a long computation on a seed and a counter, so their counter is worth sharing too.
@@ -221,13 +241,16 @@ def _loads_by_data(nest: Nest) -> dict[View, View]:
     return {} if nest.scatters else {coalesce(view, [view])[0]: view for view in whole}
 
 
-def _merge(group: Nest, nest: Nest, data: View, fits: Callable[[Nest], bool]) -> Nest | None:
-    aligned = common_shape(group.coalesced(_loads_by_data(group)[data]), nest)
-    if aligned is None or len({part.reduced for part in aligned} - {()}) > 1:
+def merge(aligned: Sequence[Nest], fits: Callable[[Nest], bool]) -> Nest | None:
+    """One nest for several of one shape. Each gets the values that earlier ones store in new buffers."""
+    if len({part.reduced for part in aligned} - {()}) > 1:
         return None
-    builder = NestBuilder()
-    results = [value for part in aligned for value in builder.inline(part)]
-    stores = [store for part in aligned for store in part.stores]
+    builder, results, stores = NestBuilder(), list[Expr](), list[View]()
+    for part in aligned:
+        pairs = zip(stores, results, strict=True)
+        new = {store: value for store, value in pairs if not isinstance(store.buffer, Input)}
+        results += builder.forwarding(part, new)
+        stores += part.stores
     merged = builder.finish(results, stores, max(part.reduced for part in aligned))
     if (
         merged.is_persistent

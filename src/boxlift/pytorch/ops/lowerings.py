@@ -134,6 +134,9 @@ class ReductionRule:
             result = constant(self.name, self._of_empty_row(), source.element).broadcast(shape)
         elif shape == source.shape:
             result = source
+        elif self.keepdim and source.element is self.element:
+            # With no copy in between, a result that both the caller and a kernel read is stored once.
+            return Reduced(self.name, self.element, shape, dense_strides(shape, self.order), self.op, source)
         else:
             strides = dense_strides(shape, stride_order(source))
             result = whole(Reduced(self.name, source.element, shape, strides, self.op, source))
