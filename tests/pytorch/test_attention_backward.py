@@ -18,6 +18,7 @@ from support.attention_gradients import (
     deterministic,
 )
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import boxlift
 from boxlift.pytorch._compat.flex import flex_on_any_device
@@ -215,6 +216,42 @@ def test_a_learned_bias_gets_its_gradient():
     assert len(kernels(log)) == 1
 
 
+def test_a_mask_for_more_batches_and_heads_than_there_are_keys():
+    check_op(*operands(5, 2, 3, width=8, batch=4), mask=torch.randn(4, 3, 5, 2, dtype=torch.bfloat16))
+
+
+@wide
+@pytest.mark.parametrize(
+    ("shapes", "dynamic"),
+    [
+        ([(2, 3, 2, 20, 16), (3, 2, 21, 16), (2, 1, 2, 21, 8), (3, 1, 20, 21)], False),
+        ([(20, 16), (2, 3, 21, 16), (2, 3, 21, 16)], False),
+        ([(2, 2, 20, 16), (2, 2, 21, 16), (2, 2, 21, 8)], True),
+    ],
+    ids=["five axes", "shared queries", "as many heads as batches"],
+)
+def test_no_part_of_pytorchs_unfused_form_runs(shapes, dynamic):
+    inputs = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    function = F.scaled_dot_product_attention
+    with boxlift.record() as log:
+        check_training(compiled(function, dynamic=dynamic), function, inputs)
+    assert len(kernels(log)) == 1
+
+
+@wide
+def test_a_checkpoint_recomputes_in_the_kernel_unless_there_is_dropout():
+    def step(x, dropout):
+        out = checkpoint(
+            lambda x: F.scaled_dot_product_attention(x, x, x, None, dropout), x, use_reentrant=False
+        )
+        out.backward(out.detach())
+
+    x = torch.empty(1, 1, 9, 8, dtype=torch.float16, device="meta", requires_grad=True)
+    plain, dropped = (boxlift.explain(step, x, dropout) for dropout in (0.0, 0.1))
+    assert len(kernels(plain)) == 1 and [launch.name for launch in plain.launches].count("attention") == 2
+    assert not any(launch.name.startswith("attention") for launch in dropped.launches)
+
+
 def test_the_forward_and_the_backward_may_each_stay_in_pytorch():
     q, k, v = operands(70, 70, 2, width=32)
     mask = torch.zeros(70, 70, dtype=q.dtype).index_fill(0, torch.tensor(3), -torch.inf)
@@ -334,6 +371,29 @@ def test_flex_gives_captured_tensors_their_gradients():
 
     captured = [torch.rand(2) + 0.5, torch.randn(2, 150, dtype=torch.bfloat16), torch.randn(80)]
     assert len(kernels(check_flex((1, 2, 2, 70, 80, 32), score_mod, captured=captured))) == 1
+
+
+@wide
+def test_a_mod_reads_a_head_whose_number_lies_past_a_block_of_the_mask():
+    slopes = torch.rand(6) + 0.5
+    log = check_flex((1, 6, 6, 12, 12, 8), lambda s, b, h, i, j, w: s * w[h], causal, [slopes], block_size=4)
+    assert kernels(log)
+
+
+@wide
+def test_a_mod_may_compute_in_f64():
+    table = torch.randn(40, dtype=torch.float64)
+    with boxlift.record() as log:
+        check_flex((1, 1, 1, 30, 40, 32), lambda s, b, h, i, j, w: s + w[j], captured=[table])
+    assert kernels(log)
+
+
+@wide
+def test_a_quotient_is_exact_only_where_something_is_decided_by_it():
+    log = check_flex((1, 1, 1, 30, 40, 32), lambda s, b, h, i, j: s + (i - j) / 7)
+    assert_assembles_cleanly(kernels(log)[0].ptx)
+    log = check_flex((1, 1, 1, 30, 200, 32), lambda s, b, h, i, j: s + ((j + 1) / (i + 30)).floor())
+    assert "div.rn" in kernels(log)[0].ptx
 
 
 def with_backward(backward):

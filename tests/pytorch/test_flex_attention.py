@@ -87,6 +87,34 @@ def test_a_mod_reads_changing_sizes():
     assert not log.fallbacks and len({launch.ptx for launch in log.launches}) == 1
 
 
+@pytest.mark.wide
+def test_a_mod_reads_a_float_that_changes(device):
+    """Dynamo passes it as a tensor on the CPU, whatever the device."""
+
+    def softcap(cap):
+        return lambda s, b, h, i, j: cap * torch.tanh(s / cap)
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda cap, *given: flex_attention(*given, softcap(cap)), backend="boxlift", dynamic=True
+    )
+    given = operands(20, 30, width=16)
+    with boxlift.record() as log:
+        for cap in 3.0, 0.5:
+            out = compiled(cap, *(each.to(device) for each in given))
+            assert_near(out, reference(*given, softcap(cap))[0])
+    assert not log.fallbacks and len({launch.ptx for launch in log.launches}) == 1
+
+
+@pytest.mark.wide
+def test_a_mod_for_a_gpu_reads_a_number_on_the_cpu():
+    q, factor = torch.empty(1, 2, 20, 16, dtype=torch.float16, device="meta"), torch.tensor(2.0)
+    log = boxlift.explain(
+        lambda q, factor: flex_attention(q, q, q, lambda s, b, h, i, j: s * factor), q, factor
+    )
+    assert not log.fallbacks and [launch.name for launch in log.launches] == ["attention"]
+
+
 def test_no_block_mask_is_built_for_a_call_without_one():
     given = operands(20, 30, width=16)
     out, log = run(flex_attention, *given)

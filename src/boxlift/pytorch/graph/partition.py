@@ -160,9 +160,12 @@ class _Partitioner:
         has_library_kernel = rule.is_optional if isinstance(rule, TupleRule) else isinstance(rule, MatmulRule)
         if has_library_kernel and (verdicts := self._losing_verdicts(devices_used[0])):
             raise UnsupportedError(verdicts.loss(node))
+        takes_scalars = (
+            rule.takes_host_scalars if isinstance(rule, TupleRule) else isinstance(rule, ElementwiseRule)
+        )
         for source in node.all_input_nodes:
             for tensor in fake_tensors(source):
-                is_host_scalar = tensor.is_cpu and not tensor.dim() and isinstance(rule, ElementwiseRule)
+                is_host_scalar = tensor.is_cpu and not tensor.dim() and takes_scalars
                 if tensor.device != devices_used[0] and not is_host_scalar:
                     raise UnsupportedError("it crosses devices")
         return rule

@@ -8,7 +8,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from boxlift.pytorch._compat.min_cut import min_cut_partition
-from boxlift.pytorch.graph.attention_ops import drop_unused_block_lists
+from boxlift.pytorch.graph.attention_ops import (
+    drop_unused_block_lists,
+    hide_unseeded_attention,
+    reveal_unseeded_attention,
+)
 from boxlift.pytorch.graph.storage import input_updates
 from boxlift.pytorch.nodes import aten, final_users, moves_data, op_name, root, viewed
 from boxlift.pytorch.ops.elementwise import DEFINITIONS
@@ -22,12 +26,16 @@ def split_joint_graph(
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward and the backward graph. This is AOTAutograd's `partition_fn`."""
     drop_unused_block_lists(joint.graph)
+    hide_unseeded_attention(joint.graph)
     for node in _snapshots(joint.graph):
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     ops = [node for node in joint.graph.nodes if op_name(node)]
     views = {node.target.overloadpacket for node in ops if viewed(node)}
     recomputable = {node.target.overloadpacket for node in ops if op_name(node) in _RECOMPUTABLE}
-    return min_cut_partition(joint, inputs, views, recomputable, **settings)
+    graphs = min_cut_partition(joint, inputs, views, recomputable, **settings)
+    for module in graphs:
+        reveal_unseeded_attention(module)
+    return graphs
 
 
 def _snapshots(graph: fx.Graph) -> Iterator[fx.Node]:

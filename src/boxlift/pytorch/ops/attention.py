@@ -142,6 +142,10 @@ class FlexAttentionRule(_ForwardRule):
     def is_optional(self) -> bool:
         return False
 
+    @property
+    def takes_host_scalars(self) -> bool:
+        return True
+
     def build(self, bindings: Bindings) -> Mapping[int, Derived]:
         q, k, v = checked_operands(self.name, *bindings.resolve(self.operands))
         shape, (for_score, for_mask) = scores_shape(q, k), self.captured

@@ -188,6 +188,10 @@ class FlexAttentionBackwardRule(_BackwardRule):
         return False
 
     @property
+    def takes_host_scalars(self) -> bool:
+        return True
+
+    @property
     def computed(self) -> Collection[int]:
         return [*range(_FIRST_CAPTURED_RESULT), *(_FIRST_CAPTURED_RESULT + i for i in self.joint.wanted)]
 

@@ -69,7 +69,8 @@ class JointGraph:
         results = [value.cast(Element.F32) for mod in mods for value in _inlined(building, mod)]
         for position, share in self._shares:
             table = captured[position]
-            assert isinstance(table, View)
+            if not isinstance(table, View):
+                raise Refused(name, "a captured tensor on the CPU needs a gradient")
             element = self._joint.bind_element(
                 open_target(table.shape, Element.F32), share.indices, captured, shape
             )

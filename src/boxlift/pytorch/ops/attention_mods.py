@@ -28,6 +28,8 @@ from boxlift.templates.attention.problem import AXES, FIRST_CAPTURED, SCORE, Mod
 _MAX_INLINED_MASK_COST = 8
 """A mask that takes more arithmetic than this is stored, and not computed again for each head."""
 _ALIASES = frozenset(["alias", "detach", "lift_fresh", "lift_fresh_copy"])
+_ITEM = "_local_scalar_dense"
+"""A Python float that may change between calls reaches a mod as a 0-d tensor, which this op reads."""
 _VIEWS = frozenset(["expand", "index", "permute", "select", "t", "transpose", "unsqueeze"])
 _ON_SIZES: dict[Any, Callable[..., Expr]] = {
     **{each: each for each in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)},
@@ -111,7 +113,11 @@ class ModGraph:
                 raise UnsupportedError("a mod indexes by something other than single integers")
         elif name == "sym_size" and node.all_input_nodes[0].op == "placeholder":
             return
-        elif node.op != "placeholder" and name not in _ALIASES | _VIEWS and node.target not in _ON_SIZES:
+        elif (
+            node.op != "placeholder"
+            and name not in {*_ALIASES, *_VIEWS, _ITEM}
+            and node.target not in _ON_SIZES
+        ):
             try:
                 rule = rule_for(node)
             except UnsupportedError as error:
@@ -159,6 +165,9 @@ class _Binding(ModBuilder):
         if rule := self._graph.rules.get(node):
             values = [self.value(source, _broadcast(source, at)) for source in rule.operands]
             return self.builder.inline(_without_assertions(rule.expression), values.__getitem__)[0]
+        if op_name(node) == _ITEM:
+            (source,) = node.all_input_nodes
+            return self.value(source, (0,) * _rank(source)).cast(element_of(node))
         if op_name(node) == "sym_size":
             table, axis = named_arguments(node).values()
             view = self._operands[table]

@@ -28,6 +28,11 @@ class TupleRule(ABC):
         """Whether PyTorch has a good kernel for the op, which runs unless ours is known to be faster."""
         return True
 
+    @property
+    def takes_host_scalars(self) -> bool:
+        """Whether an operand may be a 0-d tensor on the CPU, which a kernel on a GPU gets as a number."""
+        return False
+
     def inlines(self, operand: fx.Node) -> bool:
         """Whether `build` may see through this cheap node, so that it need not be stored."""
         return False

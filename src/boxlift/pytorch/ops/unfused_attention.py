@@ -1,11 +1,12 @@
 """One op for the attention that PyTorch would take apart, although boxlift's kernel can run it whole.
 
 `scaled_dot_product_attention` turns to matmuls and a softmax when none of its fused kernels takes the call,
-as for three axes, or on a CPU for a mask that needs a gradient or a head size that differs between k and v.
+as for 3 or 5 axes, or on a CPU for a mask that needs a gradient or a head size that differs between k and v.
 The op here has the arguments and the results of the fused op for CPUs, and its backward may add the mask's.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,13 @@ from boxlift.pytorch import devices
 from boxlift.pytorch._compat import DispatchKey, KernelOverrides, overriding_kernels
 from boxlift.pytorch.nodes import OWN_NAMESPACE, aten
 from boxlift.pytorch.options import Options
-from boxlift.templates.attention.problem import AXES, BATCH, HEAD, HEAD_SIZE_STEP, MAX_HEAD_SIZE
+from boxlift.templates.attention.problem import HEAD, HEAD_SIZE_STEP, MAX_HEAD_SIZE
 
 _MATH = aten._scaled_dot_product_attention_math.default
 TAKEN_APART: KernelOverrides = {_MATH: {DispatchKey.CompositeImplicitAutograd: None}}
 """Undoes `kept_whole`."""
+_INNER_AXES = 3
+"""The heads, the positions and the width. Any axes ahead of them are batches."""
 
 
 def kept_whole(options: Options) -> KernelOverrides:
@@ -47,14 +50,29 @@ def _math_or_attention(
             q, k, v, attn_mask, dropout_p, is_causal, dropout_mask, scale=scale, enable_gqa=enable_gqa
         )
     is_additive = attn_mask is None or attn_mask.is_floating_point()
-    if dropout_p or not is_additive or not _is_wanted(q.device, options) or not _fits(q, k, v, out):
+    if dropout_p or not is_additive or not _is_wanted(q.device, options) or not _fits(q, k, v):
         return out, weights
-    q, k, v = (each[(None,) * (len(AXES) - each.dim())] for each in (q, k, v))
-    k, v = (each.expand(q.shape[BATCH], -1, -1, -1) for each in (k, v))
+    # No size may be read from `out`. One that changes between calls would keep PyTorch's form in the graph.
+    batches = torch.broadcast_shapes((1,), *(each.shape[:-_INNER_AXES] for each in (q, k, v)))
+    q, k, v = (_with_one_batch_axis(each, batches) for each in (q, k, v))
+    if q.shape[HEAD] == 1:
+        q = q.expand(-1, k.shape[HEAD], -1, -1)
+    shape = (*batches, *q.shape[HEAD:-1], v.shape[-1])[-out.dim() :]
+    if shape != out.shape:
+        # The mask is larger than the scores.
+        return out, weights
+    if attn_mask is not None and len(batches) > 1 and attn_mask.dim() > _INNER_AXES:
+        attn_mask = _with_one_batch_axis(attn_mask, batches)
     if attn_mask is not None and attn_mask.requires_grad:
         # The backward gives a gradient for each score, and that of `expand` sums those.
         attn_mask = attn_mask.expand(*q.shape[:-1], k.shape[-2])
-    return attention(q, k, v, 0.0, is_causal, attn_mask, scale)[0].view(out.shape), weights
+    return attention(q, k, v, 0.0, is_causal, attn_mask, scale)[0].view(shape), weights
+
+
+def _with_one_batch_axis(tensor: Tensor, batches: Sequence[int]) -> Tensor:
+    """Broadcasts the axes ahead of the heads to `batches`, and merges them."""
+    tensor = tensor[(None,) * (len(batches) + _INNER_AXES - tensor.dim())]
+    return tensor.expand(*batches, *[-1] * _INNER_AXES).flatten(0, len(batches) - 1)
 
 
 def _is_wanted(device: torch.device, options: Options) -> bool:
@@ -67,13 +85,12 @@ def _is_wanted(device: torch.device, options: Options) -> bool:
     )
 
 
-def _fits(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> bool:
+def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return (
         {q.dtype, k.dtype, v.dtype} in ({torch.float16}, {torch.bfloat16})
         and not any(each.is_nested or each.numel() == 0 for each in (q, k, v))
-        and q.dim() == k.dim() == v.dim() <= len(AXES)
-        and out.shape[:-1] == q.shape[:-1]
-        and k.shape[:-1] == v.shape[:-1]
+        and min(q.dim(), k.dim(), v.dim()) > 1
+        and k.shape[-_INNER_AXES:-1] == v.shape[-_INNER_AXES:-1]
         and all(each.shape[-1] <= MAX_HEAD_SIZE and each.shape[-1] % HEAD_SIZE_STEP == 0 for each in (q, v))
     )
 

@@ -30,8 +30,10 @@ class CapturedTensor(IndexedTensor):
         width = min(pointer.vector, 2) if is_paired else 1
         steps = []
         for axis, stride in tensor.strides.items():
-            last = at.axes[axis].extent - (width if axis == inner else 1)
-            steps.append((_clamped(coordinates_at(at, axis), last), stride))
+            position = coordinates_at(at, axis)
+            if at.may_overhang(axis):
+                position = _clamped(position, at.axes[axis].extent - (width if axis == inner else 1))
+            steps.append((position, stride))
         for each, (extent, stride) in zip(indices, tensor.indexed, strict=True):
             steps.append((_clamped(each, extent - 1), stride))
         # What the most elements share is summed first.

@@ -127,9 +127,18 @@ def _argument(operand: View | Scalar, vector: int) -> Argument:
 
 
 def _approximate(expression: ScalarExpr) -> set[int]:
-    """The functions of a score that take the chip's own approximation, as FlashAttention's softcap does."""
-    nodes, of_score = expression.nodes, nodes_depending_on(expression, {SCORE, GRADIENT})
-    return {i for i in of_score if nodes[i].op in APPROXIMATIONS and nodes[i].element is Element.F32}
+    """The nodes that take the chip's own approximation, as FlashAttention's softcap does.
+
+    They are the functions of a score, and any quotient that no comparison, index or rounding depends on. An
+    exact quotient would call a subroutine, around which ptxas spills.
+    """
+    nodes, decisive = expression.nodes, set[int]()
+    for position, node in reversed(list(enumerate(nodes))):
+        if position in decisive or node.op.info.discontinuous:
+            decisive.update(node.inputs)
+    quotients = {i for i, node in enumerate(nodes) if node.op is Op.DIVIDE} - decisive
+    candidates = quotients | nodes_depending_on(expression, {SCORE, GRADIENT})
+    return {i for i in candidates if nodes[i].op in APPROXIMATIONS and nodes[i].element is Element.F32}
 
 
 def _varying_along(plan: ModPlan, axis: int) -> set[int]:

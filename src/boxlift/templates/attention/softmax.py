@@ -85,7 +85,7 @@ class OnlineSoftmax:
         plan, score_mod, mask_mod = self._plan, self._score_mod, self._mask_mod
         scores = bl.Variable(products * plan.scale if self._scales_first else products)
         if score_mod:
-            scores.value = score_mod.apply(scores.value, step, lambda _, result: result)
+            scores.value = score_mod.apply(scores.value, step, lambda _, result: result.cast(bl.f32))
         if mask_mod:
             with bl.when(step.is_partial):
                 scores.value = mask_mod.apply(scores.value, step, _kept_where)

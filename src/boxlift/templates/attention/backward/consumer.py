@@ -221,7 +221,8 @@ class Consumer:
         if copies:
             bl.tma.fence()
             bl.sync_threads()
-            with bl.one_thread():
+            # Only the thread that issues a store can wait for it.
+            with bl.when(is_leader() & (self._group == 0)):
                 for copy in copies:
                     bl.tma.store(*copy)
                 bl.tma.commit_stores()

@@ -69,7 +69,7 @@ class ScoreTile:
         self.at = score_position(
             self._matrix.permuted((None, None, query, key)),
             tuple(map(step.anew, (walk.batch, step.head, corner[query], corner[key]))),
-            (stops[0], stops[0], stops[query], stops[key]),
+            (*walk.extents[:QUERY], stops[query], stops[key]),
         )
         self._allowed = self._mask_mod_bits(plan.mask_mod) if plan.mask_mod else []
 
