@@ -129,6 +129,15 @@ def test_repeated_heads_are_not_copied():
     assert log.bytes == out.nbytes + sum(each.nbytes for each in given)
 
 
+@pytest.mark.wide
+def test_keys_that_all_batches_share_are_not_copied(device):
+    """Their tensor maps have a stride of 0."""
+    q, k, v = operands(3, 40, width=32, batch=3)
+    out, log = run(lambda q, k, v: sdpa(q, k[:1].expand_as(k), v[:1].expand_as(v)), q, k, v, device=device)
+    assert_near(out, reference(q, k[:1], v[:1])[0])
+    assert [launch.name for launch in log.launches] == ["attention"]
+
+
 def test_the_ops_for_gpus_give_their_own_forms_of_the_log_sum_exp():
     """They have no kernel for CPUs, but the emulator needs none. FlashAttention's mask is shifted."""
     q, k, v = operands(40, 33, heads=1, width=32)

@@ -115,6 +115,21 @@ def test_a_mod_for_a_gpu_reads_a_number_on_the_cpu():
     assert not log.fallbacks and [launch.name for launch in log.launches] == ["attention"]
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("width", [128, 160, 224])
+def test_two_mods_that_load_spill_nothing(width):
+    """The wider heads also take many copies for each tile, which the producer has few registers for."""
+    bias, documents = torch.zeros(2, 2048), torch.arange(2048) // 70
+    blocks = create_block_mask(lambda b, h, i, j: documents[i] == documents[j], 2, None, 513, 2048, "cpu")
+    log = boxlift.explain(
+        lambda *given: flex_attention(*given, lambda s, b, h, i, j: s + bias[b, j], blocks, enable_gqa=True),
+        *operands(513, 2048, 4, 1, width, batch=2),
+        target="sm_90",
+    )
+    assert log.launches[0].name == "attention"
+    assert_assembles_cleanly(log.launches[0].ptx)
+
+
 def test_no_block_mask_is_built_for_a_call_without_one():
     given = operands(20, 30, width=16)
     out, log = run(flex_attention, *given)

@@ -24,6 +24,15 @@ def definition(q, k, v, score_mod=None, mask_mod=None, scale=None):
     return scores.softmax(-1) * ~is_empty @ v, scores.logsumexp(-1).masked_fill(is_empty[..., 0], -torch.inf)
 
 
+def causal(b, h, i, j):
+    return i >= j
+
+
+def kernels(log):
+    assert not log.fallbacks
+    return [launch for launch in log.launches if launch.name.startswith("attention_backward")]
+
+
 def assert_near(found, exact):
     """Rounding P, dS and the result to bf16 gives an error of about 0.3%."""
     for number, (ours, theirs) in enumerate(zip(found, exact, strict=True)):

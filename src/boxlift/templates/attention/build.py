@@ -24,8 +24,8 @@ from boxlift.templates.attention.grid import Counts, Divisors
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.plan import AttentionPlan
 from boxlift.templates.attention.problem import AXES, BATCH, KEY
-from boxlift.templates.attention.registers import pinned, uniform
-from boxlift.templates.attention.ring import Ring
+from boxlift.templates.attention.registers import depending_on, pinned, uniform
+from boxlift.templates.attention.ring import Ring, publish_barriers
 from boxlift.templates.attention.schedule import Schedule, Tile
 from boxlift.templates.attention.softmax import OnlineSoftmax, rows_layout
 from boxlift.templates.attention.transfers import is_leader, matrix, wait_for_stores
@@ -68,7 +68,7 @@ class _Block:
             Ring([tiles], stages, config.consumers * _WARPS)
             for tiles, stages in ((self._q, 1), (self._k, config.stages), (self._v, config.stages))
         )
-        bl.sync_threads()
+        publish_barriers()
         is_shared = config.consumers > 1
         self._turns = bl.NamedBarrier(2 * WARPGROUP_THREADS, config.consumers) if is_shared else None
 
@@ -93,19 +93,21 @@ class _Block:
         plan, config, (q_map, k_map, v_map) = self._plan, self._config, self._maps
         # Other tiles read the same k and v, unless one tile has all the queries.
         eviction: Eviction | None = None if config.is_decode else "evict_last"
+        done = self._steps_done
         for number in bl.loop(tile.steps):
-            origin, done = (
-                (tile.batch, tile.kv_head, self._schedule.step(tile, number).key, 0),
-                self._steps_done,
-            )
+            origin = tile.batch, tile.kv_head, self._schedule.step(tile, number).key, 0
             stage, full = self._k_ring.stage(done.value), self._k_ring.acquire(done.value)
             bl.tma.load(*tma_copy(plan.k, k_map, origin, self._k[stage]), full, eviction=eviction)
             # The first keys are on their way before the last tile gives up its queries.
             with bl.when(number == 0):
                 full = self._q_ring.acquire(self._wave.value)
-                for group, queries in enumerate(self._q):
+                # Unrolled by LLVM or ptxas, the many copies of a wide head would spill uniform registers.
+                for group in bl.loop(depending_on(done.value, config.consumers)):
+                    inline_asm('.pragma "nounroll";', [])
                     corner = tile.batch, tile.head, tile.query + group * config.consumer_queries, 0
-                    bl.tma.load(*tma_copy(plan.q, q_map, corner, queries), full, eviction="evict_first")
+                    bl.tma.load(
+                        *tma_copy(plan.q, q_map, corner, self._q[group]), full, eviction="evict_first"
+                    )
             full = self._v_ring.acquire(done.value)
             bl.tma.load(*tma_copy(plan.v, v_map, origin, self._v[stage]), full, eviction=eviction)
             done.value += 1

@@ -71,6 +71,11 @@ def registers_per_score(mod: Mod, vector: int) -> float:
     return total + (cost > _LIGHT_COST)
 
 
+def is_heavy(mod: Mod) -> bool:
+    """Whether a mod loads or computes so much that only ptxas can tell how many registers it takes."""
+    return mod.expression.cost > _LIGHT_COST or any(isinstance(each, View) for each in mod.captured)
+
+
 def score_position(layout: LinearLayout, origin: Origin, limits: Sequence[bl.Value]) -> TilePosition:
     """A tile on the four axes, of which only what lies below `limits` is loaded or stored.
 

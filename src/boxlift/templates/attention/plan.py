@@ -12,8 +12,9 @@ from boxlift.templates.attention.configs import AttentionConfig, ranked_configs
 from boxlift.templates.attention.grid import plan_grid
 from boxlift.templates.attention.match import OUT, AttentionNest
 from boxlift.templates.attention.merge import Partials
-from boxlift.templates.attention.mods import ModPlan, plan_mod
+from boxlift.templates.attention.mods import ModPlan, is_heavy, plan_mod
 from boxlift.templates.attention.problem import AXES, WIDTH, AttentionProblem, Causal
+from boxlift.templates.attention.spills import least_spilling_first
 from boxlift.templates.attention.transfers import by_pointer, by_tma, padded_width, suits_tma, transfers_in
 from boxlift.templates.operands import Argument, Operand, Transfer
 from boxlift.templates.template import LaunchPlan, PlannedNest, PlanOptions
@@ -62,13 +63,19 @@ class TunableAttention:
         self.library_op = None if nest.op.is_flex else nest.name
         self._nest, self._options = nest, options
         self._problem = nest.op.problem.with_shared_heads()
-        self._configs = ranked_configs(self._problem, options.target)[:MAX_TUNED_CONFIGS]
+        configs = ranked_configs(self._problem, options.target)
+        if nest.op.is_flex and any(map(is_heavy, self._problem.mods)):
+            configs = least_spilling_first(configs, lambda config: self._plan(config)[0].kernel)
+        self._configs = configs[:MAX_TUNED_CONFIGS]
 
     def config_count(self) -> int:
         return len(self._configs)
 
     def launches(self, config: int) -> list[LaunchPlan]:
-        return plan_attention(self._nest, self._problem, self._configs[config], self._options)
+        return self._plan(self._configs[config])
+
+    def _plan(self, config: AttentionConfig) -> list[LaunchPlan]:
+        return plan_attention(self._nest, self._problem, config, self._options)
 
 
 def plan_attention(

@@ -9,8 +9,15 @@ from collections.abc import Sequence
 from boxlift import language as bl
 
 
+def publish_barriers() -> None:
+    """Lets all threads and all copies use the mbarriers that the block's first thread has initialized."""
+    with bl.one_thread():
+        bl.mbarrier.fence_init()
+    bl.sync_threads()
+
+
 class Ring:
-    """The whole block makes it, ahead of a barrier. Every `number` is a u32 that counts from 0."""
+    """The whole block makes it, and then calls `publish_barriers`. Every `number` is a u32 from 0 up."""
 
     def __init__(self, tiles: Sequence[bl.Tile], stages: int, consumer_warps: int) -> None:
         """Each of `tiles` has the stages along its first axis, unless there is only one."""

@@ -28,7 +28,7 @@ from boxlift.templates.attention.backward.walk import Step, Walk
 from boxlift.templates.attention.exponents import has_large_shift
 from boxlift.templates.attention.mods import score_position
 from boxlift.templates.attention.problem import KEY, QUERY
-from boxlift.templates.attention.ring import Ring
+from boxlift.templates.attention.ring import Ring, publish_barriers
 from boxlift.templates.attention.transfers import is_leader, matrix, wait_for_stores
 from boxlift.templates.operands import Transfer
 from boxlift.templates.position import Origin, TilePosition, allocate_tiles, tma_copy
@@ -59,7 +59,7 @@ class Storage:
         with bl.one_thread():
             self.loaded.init(arrivals=1)
         self.ring = Ring(self.streamed, config.stages, CONSUMERS * WARPGROUP_THREADS // WARP_THREADS)
-        bl.sync_threads()
+        publish_barriers()
 
 
 class Consumer:
@@ -173,13 +173,10 @@ class Consumer:
             bl.sync_threads()
         part_of_dq = self._start_dq(exchanged[0].T, keys) if staging else None
         for position in remaining:
-            total, left = (
-                self._totals[position],
-                (exchanged if self._config.shares_rows else factors)[position],
-            )
-            bl.wgmma.mma(
-                total, left, streamed[position].part(self._column_part, total.shape[1], 1), pending=None
-            )
+            total = self._totals[position]
+            left = (exchanged if self._config.shares_rows else factors)[position]
+            right = streamed[position].part(self._column_part, total.shape[1], 1)
+            bl.wgmma.mma(total, left, right, pending=None)
         if staging and part_of_dq:
             bl.wgmma.wait(len(remaining))
             self._add_to_dq(step, part_of_dq, staging[self._group])
@@ -209,10 +206,8 @@ class Consumer:
         bl.sync_threads()
         copies = []
         for (position, transfer), descriptor in zip(plan.stores, self._parameters.stores, strict=True):
-            total, tile = (
-                self._totals[position].value * (1 if position else plan.scale),
-                self._storage.owned[position],
-            )
+            total = self._totals[position].value * (1 if position == _VALUES else plan.scale)
+            tile = self._storage.owned[position]
             if transfer.element is plan.element:
                 bl.store(self._own_part(matrix(tile)), total)
                 copies.append(tma_copy(transfer, descriptor, (walk.batch, walk.slice, walk.start, 0), tile))
@@ -233,12 +228,11 @@ class Consumer:
         """An f32 gradient is twice as large as the `space` that it goes through."""
         walk, layout, adds = self._walk, transfer.shared, self._plan.adds_slices
         assert layout is not None
-        staging = space.view((CONSUMERS, *layout.shape), transfer.element, swizzle=layout.swizzle)[
-            self._group
-        ]
+        halves = space.view((CONSUMERS, *layout.shape), transfer.element, swizzle=layout.swizzle)
         head = walk.shared_head if adds else walk.slice
         origin = walk.batch, head, self._first_row, self._column_part * total.shape[1]
-        _store_pieces(total, staging, _Destination(transfer, descriptor, origin, "add" if adds else None))
+        destination = _Destination(transfer, descriptor, origin, "add" if adds else None)
+        _store_pieces(total, halves[self._group], destination)
 
     def _own_part(self, tile: bl.Tile) -> bl.Tile:
         rows = tile.part(self._row_part, WGMMA_ROWS)

@@ -21,8 +21,9 @@ from boxlift.templates.attention.backward.match import (
     CapturedGradient,
 )
 from boxlift.templates.attention.block_masks import BlockMaskPlan, plan_block_mask
-from boxlift.templates.attention.mods import ModPlan, plan_mod
+from boxlift.templates.attention.mods import ModPlan, is_heavy, plan_mod
 from boxlift.templates.attention.problem import AXES, FIRST_CAPTURED, KEY, QUERY, Causal, Mod
+from boxlift.templates.attention.spills import least_spilling_first
 from boxlift.templates.attention.transfers import by_pointer, by_tma, padded_width, transfers_in
 from boxlift.templates.operands import Argument, IndexedPointer, Operand, Transfer
 from boxlift.templates.template import LaunchPlan, PlannedNest, PlanOptions
@@ -160,6 +161,8 @@ class _Pass:
         self.configs = ranked_configs(work, block_size, target)
         if not self.configs:
             raise Refused(nest.name, "too many captured tensors need gradients")
+        if op.is_flex and any(map(is_heavy, problem.mods)):
+            self.configs = least_spilling_first(self.configs, lambda config: self.plan(config).kernel)
 
     def plan(self, config: BackwardConfig) -> LaunchPlan:
         nest, op, problem = self._nest, self._nest.op, self._nest.op.problem

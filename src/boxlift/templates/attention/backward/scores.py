@@ -159,10 +159,8 @@ class ScoreTile:
         start, stop = step.owned
         high = bl.select(rows < stop if start is None else (rows >= start) & (rows < stop), step.stop, 0)
         # Counted from the thread's own first column, each of its columns is a constant.
-        columns, first = (
-            thread_offsets(at.layout, plan.streamed_axis),
-            coordinates_at(at, plan.streamed_axis).values[0],
-        )
+        columns = thread_offsets(at.layout, plan.streamed_axis)
+        first = coordinates_at(at, plan.streamed_axis).values[0]
         if plan.causal and plan.owner == KEY:
             low = rows - self._walk.diagonal
             return (columns - (low - first)).cast(bl.u32) < bl.maximum(high - low, 0).cast(bl.u32)

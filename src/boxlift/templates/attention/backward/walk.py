@@ -54,10 +54,8 @@ class Walk:
         """`lists` has the counts and the indices of the partial blocks, and then those of the full ones."""
         self._plan, self._grid, self._lists = plan, grid, lists
         self.extents = grid.extents
-        number, slices = (
-            pinned(bl.block_index().cast(bl.u32)),
-            grid.extents[BATCH].cast(bl.u32) * grid.batch_slices,
-        )
+        number = pinned(bl.block_index().cast(bl.u32))
+        slices = grid.extents[BATCH].cast(bl.u32) * grid.batch_slices
         raster, number = divmod(number, grid.raster_group * grid.tiles)
         first = raster * grid.raster_group
         tile, within = divmod(number, bl.minimum(slices - first, grid.raster_group))
