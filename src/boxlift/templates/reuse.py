@@ -32,7 +32,7 @@ def reused_buffers(
                 continue
             moved = [(writer, replace(store, buffer=old)) for writer, store in stores]
             if all(
-                (reader is writer and store.coincides(load)) or not store.may_overlap(load)
+                (reader is writer and _replaces(store, load, writer)) or not store.may_overlap(load)
                 for writer, store in moved
                 for reader, load in loads[old]
             ):
@@ -40,6 +40,11 @@ def reused_buffers(
                 del loads[old]
                 break
     return reused
+
+
+def _replaces(store: View, load: View, nest: Nest) -> bool:
+    """Whether each element is stored where it was loaded, and no other row of the nest loads it too."""
+    return store.coincides(load) and all(store.strides[a] or store.shape[a] == 1 for a in nest.kept)
 
 
 def changes_nothing(nest: Nest, reused: Mapping[Derived, Buffer]) -> bool:
