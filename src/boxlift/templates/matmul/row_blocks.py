@@ -31,8 +31,8 @@ def with_row_blocks(
         return None
     if not all(isinstance(store.buffer, Derived) for store in reader.stores):
         return None
-    (result,) = (store for store in problem.nest.stores if store.buffer is loads[0].buffer)
-    if (lined_up := _on_the_matmuls_axes(reader, loads[0], result, problem.n)) is None:
+    result, *other_parts = (store for store in problem.nest.stores if store.buffer is loads[0].buffer)
+    if other_parts or (lined_up := _on_the_matmuls_axes(reader, loads[0], result, problem.n)) is None:
         return None
     reader, block = lined_up
 
