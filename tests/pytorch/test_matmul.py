@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.against_eager import check, compile_with_boxlift, methods, only_launch, run_against_eager
 from support.matmuls import names, prefer, whole
-from support.sweeps import seeds
+from support.sweeps import seeds, wide
 from torch import bfloat16, float16
 from torch.nn import functional
 
@@ -182,6 +182,24 @@ def test_a_factor_that_is_then_overwritten(run):
         return x.copy_(x @ weight)
 
     assert names(run(function, whole(200, 200), whole(200, 200))) == ["matmul", "pointwise"]
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "start", "fields"),
+    [
+        (1, 64, 1, {}),
+        (1, 64, 0, {"rows": 128, "ping_pong": False}),
+        wide(1, 128, 0, {"cluster": 2}),
+        wide(64, 1, 0, {"columns": 128}),
+        wide(1, 1, 0, {}),
+    ],
+    ids=["by pointer", "two warpgroups", "two blocks", "two subtiles", "one element"],
+)
+def test_a_single_row_or_column_is_updated_in_place_without_a_race(m, n, start, fields, run, monkeypatch):
+    prefer(monkeypatch, 2, **fields)
+    total = whole(start + m * n)[start:].view(m, n)
+    log = run(lambda x, weight, total: total.add_(x @ weight.T), whole(m, 16), whole(n, 16), total)
+    assert names(log) == ["matmul"]
 
 
 def test_rows_that_tma_cannot_store_go_by_pointer(run):

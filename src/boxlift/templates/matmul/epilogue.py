@@ -207,10 +207,11 @@ class Epilogue:
         operand, source = self._operands[position], self._sources[position]
         if not isinstance(operand, Transfer):
             return at.number(operand, source)
-        layout = at.layout_along(operand.axes)
         if operand.route is Route.DIRECT:
+            layout = at.layout_along(operand.axes)
             return bl.load(self._pointer(operand, source, at, work), layout).cast(operand.element)
         tile = self._storage.tile(*self._loads[position], self._load_stage(subtile))
+        layout = at.layout_along(axis for axis in operand.axes if tile.shape[axis] > 1)
         return bl.load(tile, layout).cast(operand.element)
 
     def _pointer(self, transfer: Transfer, tensor: Parameter, at: TilePosition, work: Work) -> BlockPointer:
@@ -225,8 +226,17 @@ class Epilogue:
         first = start.cast(bl.i64) * pointer.strides[m] + pointer.start
         return replace(pointer, axes=(*pointer.axes[:m], rows, *pointer.axes[m + 1 :]), start=first)
 
+    @cached_property
+    def _may_overwrite_a_line(self) -> bool:
+        """Whether a result of one row or column may replace an operand of which many threads load copies."""
+        lines = {each.axes for each in self._plan.stores if not {self._m, self._m + 1} <= set(each.axes)}
+        loads = (each for each in self._operands.values() if isinstance(each, Transfer))
+        return any(each.route is Route.DIRECT and each.axes in lines for each in loads)
+
     def _store(self, results: Sequence[bl.Tensor], subtile: int, at: TilePosition, work: Work) -> bool:
         """Returns whether the warpgroup has then released its shared memory to TMA."""
+        if self._may_overwrite_a_line:
+            bl.sync_warpgroup()
         for store, target, result in zip(self._plan.stores, self._targets, results, strict=True):
             if store.route is Route.DIRECT:
                 self._store_directly(store, target, result, at, work)

@@ -81,6 +81,9 @@ def epilogue_tensor(problem: MatmulProblem, access: Access, columns: int) -> Arg
     is_matrix = problem.m in access.axes and problem.n in access.axes
     span = min(TILE_K_BYTES, tile[access.axes[-1]] * access.element_bytes)
     swizzle = span if is_matrix and span in SWIZZLE_SPANS else 0
+    for axis in (axis for axis in (problem.m, problem.n) if access.view.shape[axis] == 1):
+        # The map keeps the axis, so that no subtile past its end reads the line that the first may overwrite.
+        access, tile[axis] = replace(access, axes=(axis, *access.axes)), 1
     return Argument(_by_tma(access, tile, tile, swizzle), access, "it travels while the tensor cores work")
 
 
