@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.against_eager import compile_with_boxlift, only_launch
 from support.matmuls import prefer
+from support.replanning import noting
 from support.sweeps import wide
 
 import boxlift
@@ -131,6 +132,36 @@ def test_small_boxes_fill_the_chip_and_assemble_cleanly(name):
     assert matmul.grid[0] >= BLOCKS
     assert 1 + len(others) == launches
     assert not re.search(r"[1-9]\d* bytes spill|C75\d\d|Performance Loss", assemble(matmul.ptx).report)
+
+
+@pytest.mark.parametrize(
+    ("changing", "traced", "later"),
+    [
+        ("M", (100, 1024, 4096), [(2, 1024, 4096), (33, 1024, 4096), (64, 1024, 4096)]),
+        ("K", (768, 768, 200), [(768, 768, 1024), (768, 768, 65536)]),
+        ("K", (64, 64, 200), [(64, 64, 65536)]),
+    ],
+    ids=["few rows", "long K", "small until K grows"],
+)
+@pytest.mark.wide
+def test_a_size_that_changes_fills_the_chip_whatever_it_was_traced_with(changing, traced, later):
+    compiled = compile_with_boxlift(torch.mm, use_templates=True)
+    with noting() as driver:
+        for m, n, k in traced, *later:
+            a, b = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(m, k), (k, n)])
+            for tensor, axis in [(a, 0)] if changing == "M" else [(a, 1), (b, 0)]:
+                torch._dynamo.mark_dynamic(tensor, axis)
+            driver.launches.clear()
+            compiled(a, b)
+            (_, geometry, _), *_ = driver.launches
+            assert geometry.grid[0] >= BLOCKS or (m, n, k) == traced
+
+
+@pytest.mark.wide
+def test_two_rows_for_eight_experts_get_tiles_that_are_narrow_enough_to_fill_the_chip():
+    inputs = meta(2, 4096), meta(8, 1024, 4096).mT, meta(8, dtype=torch.int32)
+    columns = only_launch(boxlift.explain(torch._grouped_mm, *inputs)).accesses[1].box[-2]
+    assert 2 * 1024 // columns >= BLOCKS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from boxlift.core.elements import Element
-from boxlift.core.integers import ceil_div
+from boxlift.core.integers import ceil_div, minimum
 from boxlift.fusion.fast_math import with_fast_math
 from boxlift.fusion.sizes import DynamicSize, hint
 from boxlift.target import H100, Target
@@ -40,9 +40,12 @@ _MIN_STEPS_TO_FILL, _MIN_STEPS_TO_FILL_BY_TWO_KERNELS = 8, 16
 _MAX_SPLIT_WAVES = 4
 _CLUSTER_SPLITS = range(2, 9)
 _MAX_EXCHANGED_BYTES = 56 * 1024
-_DYNAMIC_RANGES = ((FEW_ROWS, FEW_ROWS), (256, 128))
+_DYNAMIC_RANGES = ((FEW_ROWS, FEW_ROWS), (WGMMA_ROWS, WGMMA_ROWS), (256, 128))
 """A dynamic size up to the first number of a pair is tuned as the second, and any larger as at least 512."""
 _MIN_LARGE_DYNAMIC_SIZE = 512
+_LONG_K_BYTES = _MIN_STEPS_TO_FILL_BY_TWO_KERNELS * TILE_K_BYTES
+_TYPICAL_LONG_K = 8192
+"""What a dynamic K is tuned as once it is long, if it was short when it was traced."""
 
 # These estimates are in cycles of one SM. None of them is measured, and they only rank the configs.
 _FMAS_PER_CYCLE = 2048
@@ -111,7 +114,9 @@ class MatmulConfig:
         """
         *batches, m, n, _ = sizes
         batch, down = math.prod(batches), ceil_div(m, self.rows * self.cluster)
-        return (down + batch if ragged is Ragged.M else down * batch) * ceil_div(n, self.columns)
+        # Each group may start a tile of its own, but every tile has a row.
+        down = minimum(down + batch, m) if ragged is Ragged.M else down * batch
+        return down * ceil_div(n, self.columns)
 
     def resident_clusters(self, target: Target) -> int:
         return max(target.multiprocessors // self.cluster, 1)
@@ -119,7 +124,7 @@ class MatmulConfig:
 
 def is_large(problems: Sequence[MatmulProblem]) -> bool:
     """Whether the operands of a launch are large enough for the choice of a kernel to matter."""
-    shapes = ([*map(hint, each.nest.shape)] for each in problems)
+    shapes = ([*map(hint, each.nest.shape[:-1]), _tuned_k(each)] for each in problems)
     elements = sum(math.prod(batches) * max(m, n) * k for *batches, m, n, k in shapes)
     return elements * problems[0].a[0].element_bytes >= _MIN_LARGE_BYTES
 
@@ -130,7 +135,7 @@ def is_skinny(sizes: Iterable[Sequence[int]]) -> bool:
 
 
 def tuned_shape(problem: MatmulProblem, *, large: bool) -> list[int]:
-    """The shape that configs are ranked for. A dynamic M or N changes it at two thresholds at most."""
+    """The shape that configs are ranked for. A dynamic M or N changes it at a few thresholds."""
 
     def tuned(size: int) -> int:
         if not isinstance(size, DynamicSize):
@@ -140,8 +145,13 @@ def tuned_shape(problem: MatmulProblem, *, large: bool) -> list[int]:
         ranges = (typical for most, typical in _DYNAMIC_RANGES if size <= most)
         return next(ranges, max(hint(size), _MIN_LARGE_DYNAMIC_SIZE))
 
-    *batches, m, n, k = problem.nest.shape
-    return [*map(hint, batches), tuned(m), tuned(n), hint(k)]
+    *batches, m, n, _ = problem.nest.shape
+    return [*map(hint, batches), tuned(m), tuned(n), _tuned_k(problem)]
+
+
+def _tuned_k(problem: MatmulProblem) -> int:
+    k, long = problem.nest.shape[problem.k], _LONG_K_BYTES // problem.a[0].element_bytes
+    return _TYPICAL_LONG_K if hint(k) < long <= k else hint(k)
 
 
 def ranked_configs(problems: Sequence[MatmulProblem], target: Target) -> list[MatmulConfig]:
@@ -208,7 +218,10 @@ class _Search:
         """Whether it gives work to most of the SMs, in a matmul that is skinny or has a long K."""
         least_steps = _MIN_STEPS_TO_FILL if config.splits == 1 else _MIN_STEPS_TO_FILL_BY_TWO_KERNELS
         is_spread = self._is_skinny or self.steps(config) >= least_steps
-        return is_spread and self.blocks(config) >= MIN_FILL * self._target.multiprocessors
+        # The second block of a cluster may have no rows.
+        return (
+            is_spread and self.blocks(replace(config, cluster=1)) >= MIN_FILL * self._target.multiprocessors
+        )
 
     def cycles(self, config: MatmulConfig) -> float:
         (height, width), step_bytes = self._extents(config), config.step_bytes
