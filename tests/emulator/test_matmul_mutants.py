@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support.against_eager import compile_with_boxlift, only_launch
+from support.against_eager import compile_with_boxlift
 from support.matmuls import prefer, whole
 
 import boxlift
+from boxlift.templates.matmul import partials
 from emulator.mutation import fields, judge
 from emulator.test_mutants import HARMLESS
 
@@ -18,24 +19,26 @@ HARMLESS_IN_A_MATMUL = {
     ),
     r"raise the count of bar.sync": "every other warp has ended by then",
 }
+HARMLESS_IN_A_SPLIT = {
+    r"remove bar.sync between fence\S* and barrier.cluster": "a cluster barrier follows",
+    r"remove mbarrier.arrive\S* between bar.warp.sync and \S*acquire.cluster": "no load follows",
+}
 ONE_WARPGROUP = {"rows": 64, "cluster": 1, "ping_pong": False, "stages": 2}
 
 
-def outcomes_of(function, *inputs, harmless=()):
+def outcomes_of(function, *inputs, harmless=(), launches=1):
+    """Mutates the first kernel, which must store the first result."""
     with boxlift.record() as log:
         result = compile_with_boxlift(function, use_templates=True)(*inputs)
-    launch, result = only_launch(log), result[0] if isinstance(result, tuple) else result
+    assert len(log.launches) == launches
+    launch, result = log.launches[0], result[0] if isinstance(result, tuple) else result
     reasons = HARMLESS_IN_A_MATMUL | dict(harmless)
     return judge(launch.ptx, result.view(torch.uint8).numpy(), reasons, **fields(launch))
 
 
 def test_a_cluster_that_splits_k(monkeypatch):
-    harmless = {
-        r"remove bar.sync between fence\S* and barrier.cluster": "a cluster barrier follows",
-        r"remove mbarrier.arrive\S* between bar.warp.sync and \S*acquire.cluster": "no load follows",
-    }
     prefer(monkeypatch, 2, large=True, cluster_splits=2, columns=8, stages=2)
-    outcomes = outcomes_of(torch.mm, whole(4, 512), whole(512, 64), harmless=harmless)
+    outcomes = outcomes_of(torch.mm, whole(4, 512), whole(512, 64), harmless=HARMLESS_IN_A_SPLIT)
     assert outcomes["caught"] >= 45
     assert outcomes.total() - outcomes["caught"] <= 9
 
@@ -88,3 +91,41 @@ def test_an_epilogue_that_reduces_blocks_of_each_row(monkeypatch):
     outcomes = outcomes_of(function, whole(64, 192), whole(192, 256), whole(64, 256))
     assert outcomes["caught"] >= 51
     assert outcomes.total() - outcomes["caught"] <= 7
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_epilogue_that_stores_partial_results(axis, monkeypatch):
+    def function(x, weight, residual):
+        y = x @ weight + residual
+        return y, y.float().sum(axis)
+
+    monkeypatch.setattr(partials, "MIN_REDUCED_EXTENT", 64)
+    prefer(monkeypatch, 1, columns=128, **ONE_WARPGROUP)
+    outcomes = outcomes_of(function, whole(64, 192), whole(192, 192), whole(64, 192), launches=2)
+    assert outcomes["caught"] >= 69
+    assert outcomes.total() - outcomes["caught"] <= 7
+
+
+@pytest.mark.wide
+def test_the_halves_of_a_packed_weight_in_narrow_tiles_and_half_steps(monkeypatch):
+    def function(x, weight):
+        gate, up = (x @ weight).chunk(2, -1)
+        return gate.relu() * up
+
+    prefer(monkeypatch, 8, large=True, columns=16, step_bytes=64, cluster_splits=2, stages=2)
+    outcomes = outcomes_of(function, whole(40, 256), whole(256, 96), harmless=HARMLESS_IN_A_SPLIT)
+    assert outcomes["caught"] >= 46
+    assert outcomes.total() - outcomes["caught"] <= 9
+
+
+@pytest.mark.wide
+def test_grouped_matmuls_that_share_a_launch(monkeypatch):
+    def function(x, first, second, ends):
+        return torch._grouped_mm(x, first, ends), torch._grouped_mm(x, second, ends)
+
+    prefer(monkeypatch, 1, columns=64, **ONE_WARPGROUP)
+    inputs = (whole(*shape, dtype=torch.bfloat16) for shape in [(200, 192), (2, 192, 64), (2, 192, 64)])
+    outcomes = outcomes_of(function, *inputs, torch.tensor([135, 200], dtype=torch.int32))
+    assert outcomes["caught"] >= 71
+    assert outcomes.total() - outcomes["caught"] <= 12

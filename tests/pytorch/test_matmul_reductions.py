@@ -243,3 +243,34 @@ def test_full_size_kernels_read_no_result_again_and_assemble_cleanly(function, s
     matmul, *others = explained(function, *shapes).launches
     assert {name for each in others for name in accessed(each, "load")} == {"partials"}
     assert not re.search(r"[1-9]\d* bytes spill|C75\d\d|Performance Loss", assemble(matmul.ptx).report)
+
+
+def test_the_scales_of_row_blocks_do_not_take_the_memory_of_an_operand(run):
+    """A has as many elements as the scales, in the same layout, and nothing reads it afterwards."""
+
+    def function(x, weight):
+        blocks = ((x + 1) @ weight).unflatten(-1, (-1, 64))
+        largest = blocks.amax(-1, keepdim=True)
+        return blocks - largest, largest
+
+    assert names(run(function, whole(8, 8), whole(8, 512))) == ["pointwise", "matmul"]
+
+
+def test_a_reduction_of_two_results_that_lie_side_by_side(run):
+    def function(a, b):
+        both = torch.cat([y := a @ b, y.relu()])
+        return both, both.amax(0)
+
+    run(function, whole(8, 8), whole(8, 64))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("value_width", "launches"), [(72, 1), (75, 2)], ids=["by TMA", "by pointer"])
+def test_q_and_k_that_reduce_their_heads_share_a_launch_with_v(value_width, launches, run):
+    def function(x, *weights):
+        q, k, v = (linear(x, weight) for weight in weights)
+        heads = [each.unflatten(-1, (-1, 128)) for each in (q, k)]
+        return v, [each - each.amax(-1, keepdim=True) for each in heads]
+
+    log = run(function, whole(72, 16), whole(256, 16), whole(128, 16), whole(value_width, 16))
+    assert names(log) == ["matmul"] * launches

@@ -103,6 +103,58 @@ def test_the_recipes_of_scaled_mm(recipes, device):
     assert torch.equal(found, (left @ right.T).bfloat16())
 
 
+@pytest.mark.parametrize(
+    ("m", "b_block", "fields"),
+    [
+        (72, 128, {}),
+        wide(136, 1, {"rows": 128}),
+        wide(3, 128, {"large": True, "cluster_splits": 2}),
+        wide(3, 1, {"large": True, "splits": 2}),
+    ],
+)
+@pytest.mark.parametrize("is_gated", [True, wide(False)])
+def test_matmuls_with_block_scales_share_a_launch(is_gated, m, b_block, fields, device, monkeypatch):
+    prefer(monkeypatch, 2 if m > 3 else 12, **fields)
+    x, x_scale, widths = fp8(m, 256), scales(m, 2), (144, 144 if is_gated else 272)
+    weights, tables = [fp8(n, 256) for n in widths], [scales(-(-n // b_block), 2) for n in widths]
+
+    def combined(first, second):
+        return first.relu() - second if is_gated else torch.cat([first, second], 1)
+
+    def function(x, x_scale, first, second, first_scale, second_scale):
+        pairs = (first, first_scale), (second, second_scale)
+        return combined(*(torch._scaled_mm(x, w.T, x_scale, s.T, out_dtype=torch.float32) for w, s in pairs))
+
+    found, log = compiled_result(function, x, x_scale, *weights, *tables, device=device)
+    left = dequantized(x, x_scale, (1, 128))
+    expected = (left @ dequantized(*each, (b_block, 128)).T for each in zip(weights, tables, strict=True))
+    assert torch.equal(found.double(), combined(*expected))
+    assert names(log).count("matmul") == 1
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("shared", ["both operands", "A", "the scales of B"])
+def test_two_sums_keep_their_own_block_scales(shared, device):
+    x, weights = fp8(24, 256), [fp8(128, 256) for _ in "12"]
+    a_scales, b_scales = [scales(24, 2) for _ in "12"], [scales(1, 2) for _ in "12"]
+    # Each triple picks the weight, the scales of A and the scales of B.
+    picks = (0, 0, 0), {"both operands": (0, 0, 1), "A": (1, 1, 1), "the scales of B": (1, 0, 0)}[shared]
+
+    def function(x, *rest):
+        first, second = (
+            torch._scaled_mm(x, rest[w].T, rest[2 + a], rest[4 + b].T, out_dtype=torch.float32)
+            for w, a, b in picks
+        )
+        return first.relu() - second
+
+    found, _ = compiled_result(function, x, *weights, *a_scales, *b_scales, device=device)
+    first, second = (
+        dequantized(x, a_scales[a], (1, 128)) @ dequantized(weights[w], b_scales[b], (128, 128)).T
+        for w, a, b in picks
+    )
+    assert torch.equal(found.double(), first.relu() - second)
+
+
 @pytest.mark.parametrize("by_argument", [False, wide(True)])
 def test_the_epilogue_quantizes(by_argument):
     def function(a, b, one, scale):
@@ -220,6 +272,31 @@ def test_groups_may_be_empty_and_start_anywhere(along, transposed, fields, devic
     found, log = compiled_result(function, a, b, ends, residual.clone(), device=device)
     assert torch.equal(found, expected.bfloat16().relu() + residual)
     assert names(log)[-1:] == ["matmul"]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("along", "MNK")
+@pytest.mark.parametrize("is_gated", [True, False])
+@pytest.mark.parametrize("differing", [None, "offsets", "strides"])
+def test_grouped_matmuls_share_a_launch(along, is_gated, differing, device, monkeypatch):
+    prefer(monkeypatch, 4)
+    first, other = (grouped_operands(along, len(ENDS), (along == "K", False)) for _ in "12")
+    own = 0 if along == "N" else 1
+    weight = other[own].repeat_interleave(2, 0)[::2] if differing == "strides" else other[own]
+    ends = ENDS, [7, 7, 90, 91, 216] if differing == "offsets" else ENDS
+
+    def results(grouped, a, b, weight, first_ends, second_ends):
+        second = grouped(*((weight, b) if along == "N" else (a, weight)), second_ends).bfloat16()
+        first = grouped(a, b, first_ends).bfloat16()
+        return first.relu() - second if is_gated else torch.cat([first, second])
+
+    def function(a, b, weight, *offsets):
+        return results(torch._grouped_mm, a, b, weight, offsets[0], offsets[differing == "offsets"])
+
+    offsets = (torch.tensor(each, dtype=torch.int32) for each in ends)
+    found, log = compiled_result(function, *first, weight, *offsets, device=device)
+    assert torch.equal(found, results(grouped_reference, *first, weight, *ends))
+    assert names(log).count("matmul") == 1 or (is_gated and differing)
 
 
 @pytest.mark.wide

@@ -187,9 +187,9 @@ class _GroupedRule(MatmulRule):
             groups = Groups(Ragged.K, ends)
             a, b = (view.unsqueeze(0, ends.shape[0]) for view in (a, b))
         elif len(b.shape) == 3:
-            groups, b = Groups(Ragged.M, ends, b), b.take([1, 2])
+            groups, b = Groups(Ragged.M, ends, (b,)), b.take([1, 2])
         else:
-            groups, a = Groups(Ragged.N, ends, a), a.take([1, 2])
+            groups, a = Groups(Ragged.N, ends, (a,)), a.take([1, 2])
         return self._result(lambda total: total, self._sums(a, b, MatmulForm(groups=groups)))
 
 

@@ -38,8 +38,11 @@ class Groups:
     along: Ragged
     ends: View
     """For each group, the i32 index at which it ends. Only the kernel reads these."""
-    matrices: View | None = None
-    """The operand that has a matrix for each group, on its first axis. The nest holds only the first."""
+    matrices: tuple[View, ...] = ()
+    """For each sum, the operand that has a matrix for each group. The nest holds only the first matrix.
+
+    The groups lie along the first axis of each, with the same stride.
+    """
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class MatmulForm:
     promotes: bool = False
     """Whether each step's sums are added to a second accumulator, since fp8 wgmma keeps only 13 bits."""
     scales: tuple[BlockScale, ...] = ()
-    """Those of A and of B, or none. They are applied in the promotion."""
+    """One for each A and then for each B, or none. They are applied in the promotion."""
     groups: Groups | None = None
     shape: tuple[int, ...] = ()
     """M, N and K, if there are scales or groups. The nest must then keep each as one axis."""
@@ -84,11 +87,20 @@ class MatmulForm:
     @property
     def views(self) -> tuple[View, ...]:
         """All the memory that it names."""
-        return (*self.tables, *([self.groups.matrices] if self.groups and self.groups.matrices else []))
+        return (*self.tables, *(self.groups.matrices if self.groups else ()))
 
-    def swapped(self) -> "MatmulForm":
-        """The form of the transposed matmul, in which A and B have changed places."""
+    @property
+    def scale_extents(self) -> tuple[int, ...]:
+        return tuple(scale.extent for scale in self.scales)
+
+    @property
+    def main_loop(self) -> tuple[bool, tuple[int, ...], Ragged | None]:
+        """What the code of the main loop depends on. Matmuls that share a launch agree in it."""
+        return self.promotes, self.scale_extents, self.ragged
+
+    def swapped(self, a_count: int) -> "MatmulForm":
+        """The form of the transposed matmul, in which its `a_count` As have changed places with its Bs."""
         groups = self.groups
         if groups and groups.along is not Ragged.K:
             groups = replace(groups, along=Ragged.M if groups.along is Ragged.N else Ragged.N)
-        return replace(self, scales=self.scales[::-1], groups=groups)
+        return replace(self, scales=self.scales[a_count:] + self.scales[:a_count], groups=groups)

@@ -1,7 +1,8 @@
 """The loop along K: the producer's loads into the ring of stages, and the consumers' wgmmas on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import product
 
 from boxlift import language as bl
 from boxlift.language.pipeline import skip
@@ -91,17 +92,15 @@ class MainLoop:
         if self._plan.promotes:
             layout = LinearLayout.wgmma_accumulator(*shape)
             promoted = bl.Variable(bl.full(layout, 0.0))
-            scales = (
-                _BlockScales(self._plan, problem, work, part, layout) if self._plan.scale_extents else None
-            )
+            scales = _BlockScales(self._plan, problem, work, part) if self._plan.scale_extents else None
             for step in bl.loop(work.steps):
-                a_scale, b_scale = scales.of_step(step) if scales else (None, None)
+                factors = scales.of_step(step) if scales else []
                 sums = bl.wgmma.dot(*operands(ring.wait()))
                 ring.release(fence=False)
-                if a_scale is None or b_scale is None:
-                    promoted.value += sums
+                if scales:
+                    promoted.value = bl.math.fma(sums, scales.combined(factors, layout), promoted.value)
                 else:
-                    promoted.value = bl.math.fma(sums, a_scale * b_scale, promoted.value)
+                    promoted.value += sums
             issued()
             return promoted.value.values
         total = bl.wgmma.Accumulator(*shape)
@@ -135,42 +134,53 @@ class MainLoop:
 
 
 class _BlockScales:
-    """The scales of one warpgroup's rows of A and columns of B, step by step."""
+    """The scales of one warpgroup's rows of each A and columns of each B, step by step."""
 
-    def __init__(
-        self, plan: MatmulPlan, problem: Problem, work: Work, part: bl.Value | int, layout: LinearLayout
-    ) -> None:
+    def __init__(self, plan: MatmulPlan, problem: Problem, work: Work, part: bl.Value | int) -> None:
         self._extents, self._problem, self._first_step = plan.scale_extents, problem, work.first_step
         *_, row, column = work.origin
         self._corner = row + part * WGMMA_ROWS, column
+        self._sides = [0] * len(problem.plan.a) + [1] * len(problem.plan.b)
+        self._one_sum = LinearLayout.wgmma_accumulator(WGMMA_ROWS, plan.config.columns)
         self._layouts = [
-            layout.restricted(layout.shape.keeping([side] if extent == 1 else []))
-            for side, extent in enumerate(self._extents)
+            self._one_sum.restricted(self._one_sum.shape.keeping([side] if extent == 1 else []))
+            for side, extent in zip(self._sides, self._extents, strict=True)
         ]
         self._ahead = {
-            side: bl.Variable(self._load(side, 0))
-            for side, each in enumerate(self._layouts)
+            number: bl.Variable(self._load(number, 0))
+            for number, each in enumerate(self._layouts)
             if len(each.indices) <= _MAX_PREFETCHED_SCALES
         }
 
-    def of_step(self, step: bl.Value) -> tuple[bl.Tensor, bl.Tensor]:
-        a, b = (self._ahead[side].value if side in self._ahead else self._load(side, step) for side in (0, 1))
-        for side, ahead in self._ahead.items():
-            ahead.value = self._load(side, step + 1)
-        return a, b
+    def of_step(self, step: bl.Value) -> list[bl.Tensor]:
+        """The scales of each A, and then of each B."""
+        scales = [
+            self._ahead[number].value if number in self._ahead else self._load(number, step)
+            for number in range(len(self._sides))
+        ]
+        for number, ahead in self._ahead.items():
+            ahead.value = self._load(number, step + 1)
+        return scales
 
-    def _load(self, side: int, step: bl.Value | int) -> bl.Tensor:
+    def combined(self, scales: Sequence[bl.Tensor], layout: LinearLayout) -> bl.Tensor:
+        """The factor of each element of an accumulator, whose registers hold one sum after the other."""
+        count = len(self._problem.plan.a)
+        factors = ((a * b).to_layout(self._one_sum) for a, b in product(scales[:count], scales[count:]))
+        return bl.Tensor(bl.concatenate([each.values for each in factors]), layout)
+
+    def _load(self, number: int, step: bl.Value | int) -> bl.Tensor:
         """Rows and steps past the end get some scale that exists, or zero, and never reach a result."""
-        problem, table, layout = self._problem, self._problem.tables[side], self._layouts[side]
+        problem, side, layout = self._problem, self._sides[number], self._layouts[number]
+        table = problem.tables[number]
         assert table.array is not None
-        length, extent = problem.signature.extents[problem.axes[side]], self._extents[side]
+        length, extent = problem.signature.extents[problem.axes[side]], self._extents[number]
         start = bl.minimum(step + self._first_step, problem.steps - 1).cast(bl.i64) * table.strides[1]
         if extent > 1:
             block = bl.minimum(self._corner[side], length - 1).cast(bl.u32) // extent
             return bl.Tensor(table.array.load(start + block.cast(bl.i64) * table.strides[0], 1), layout)
         axes = [Axis(0, length, inside=1)] * 2
         axes[side] = Axis(self._corner[side], length)
-        pointer, strides = problem.plan.tables[side].method, {side: table.strides[0]}
+        pointer, strides = problem.plan.tables[number].method, {side: table.strides[0]}
         assert isinstance(pointer, Pointer)
         return bl.load(
             BlockPointer(table.array, layout.shape, tuple(axes), strides, start, pointer.vector), layout

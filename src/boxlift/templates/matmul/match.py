@@ -42,6 +42,12 @@ class MatmulNest(TemplateNest):
     def loads(self) -> tuple[View, ...]:
         return (*super().loads, *self.form.views)
 
+    @property
+    def written(self) -> tuple[View, ...]:
+        """A store with an element for each reduced block has its true extent only in the problem."""
+        own = self.problem.stores if self.form.reduces else self.stores
+        return (*own, *(store for sibling in self.siblings for store in sibling.written))
+
     @cached_property
     def problem(self) -> MatmulProblem:
         return MatmulProblem.of(self, self.form)

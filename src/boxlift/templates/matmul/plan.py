@@ -41,7 +41,7 @@ class ProblemPlan:
     b: tuple[Transfer, ...]
     """With several sums, one of `a` and `b` has an operand for each."""
     tables: tuple[Transfer, ...]
-    """The block scales of A and of B, or the ends of the groups."""
+    """The block scales of each A and each B, or the ends of the groups."""
     operands: tuple[tuple[int, Operand], ...]
     """The epilogue's operands, each with its position in the expression."""
     expression: ScalarExpr
@@ -67,7 +67,7 @@ class MatmulPlan:
     """They share the ring of stages, and their tiles are numbered one after the other."""
     promotes: bool
     scale_extents: tuple[int, ...]
-    """How many rows of A, and how many columns of B, share a block scale. Empty if there are none."""
+    """How many rows of each A, and how many columns of each B, share a block scale, if they have any."""
     ragged: Ragged | None
     is_split: bool
     """Whether the first batch axis counts parts of K."""
@@ -127,17 +127,16 @@ def prepared(nests: Sequence[MatmulNest], target: Target) -> list[MatmulProblem]
 
 def plan_matmul(problems: Sequence[MatmulProblem], config: MatmulConfig, target: Target) -> LaunchPlan:
     """The grid is persistent, unless a cluster splits K: each such cluster has one tile."""
-    first = problems[0]
-    form, tiles = first.form, sum(config.tile_count(each.nest.shape, each.form.ragged) for each in problems)
+    tiles = sum(config.tile_count(each.nest.shape, each.form.ragged) for each in problems)
     clusters = tiles if config.cluster_splits > 1 else minimum(tiles, config.resident_clusters(target))
     plans, nests = [], []
     for problem in problems:
         plan, arguments = _plan_problem(problem, config, _evictions(problem, problems, config))
-        nest = replace(problem.nest, operands=(*problem.nest.operands, *form.tables), stores=problem.stores)
+        operands = *problem.nest.operands, *problem.form.tables
+        nest = replace(problem.nest, operands=operands, stores=problem.stores)
         plans.append(plan)
         nests.append(PlannedNest(nest, arguments, (clusters,)))
-    extents = tuple(scale.extent for scale in form.scales)
-    kernel = MatmulPlan(config, tuple(plans), form.promotes, extents, form.ragged, first.is_split, target)
+    kernel = MatmulPlan(config, tuple(plans), *problems[0].form.main_loop, problems[0].is_split, target)
     return LaunchPlan(kernel, tuple(nests))
 
 
@@ -147,7 +146,7 @@ def _plan_problem(
     operand = partial(main_operand, problem, step_bytes=config.step_bytes)
     a = [operand(each, problem.m, config.rows) for each in problem.a]
     b = [operand(each, problem.n, config.columns, shares=config.cluster) for each in problem.b]
-    tables = [table(view, is_along_n=side == 1) for side, view in enumerate(problem.form.tables)]
+    tables = [table(view, is_along_n=i >= len(a)) for i, view in enumerate(problem.form.tables)]
     used = problem.epilogue_operands
     tensors = (epilogue_tensor(problem, access, config.subtile_columns) for access in problem.epilogue)
     loaded, stored = tuple(with_numbers(problem.nest, used.values(), tensors)), tuple(tensors)

@@ -43,13 +43,12 @@ class MatmulProblem:
             return cls(ordered, form)
         if len(ordered.shape) == len(form.shape):
             ordered = ordered.map_views(lambda view: view.unsqueeze(0, groups.ends.shape[0]))
-        problem = cls(ordered, replace(form, groups=replace(groups, matrices=None)))
-        if (matrices := groups.matrices) is None:
+        problem = cls(ordered, replace(form, groups=replace(groups, matrices=())))
+        if not groups.matrices:
             return problem
         problem = problem.swapped() if groups.along is Ragged.N else problem
-        return problem.with_operands(
-            lambda a, b: (a, replace(b, strides=(matrices.strides[0], *b.strides[1:])))
-        )
+        between = groups.matrices[0].strides[0]
+        return problem.with_operands(lambda a, b: (a, replace(b, strides=(between, *b.strides[1:]))))
 
     @staticmethod
     def refusal(nest: Nest, form: MatmulForm) -> str | None:
@@ -131,8 +130,8 @@ class MatmulProblem:
     def swapped(self) -> "MatmulProblem":
         """The same work as the transposed matmul: A and B change places, and so do M and N."""
         order = [*range(self.m), self.n, self.m, self.k]
-        nest = self.nest.map_views(lambda view: view.take(order))
-        return replace(self, nest=nest, form=self.form.swapped()).with_operands(lambda a, b: (b, a))
+        nest, form = self.nest.map_views(lambda view: view.take(order)), self.form.swapped(len(self.a))
+        return replace(self, nest=nest, form=form).with_operands(lambda a, b: (b, a))
 
     def with_operands(self, change: Callable[[View, View], tuple[View, View]]) -> "MatmulProblem":
         """The problem with other views for the A and the B of each sum."""

@@ -43,9 +43,10 @@ def share_launches(stages: _Stages, outputs: Collection[Derived], target: Target
     for _, nest in list(_matmuls(stages)):
         if not any(_join_family(stages, family, nest, target) for family in families):
             families.append([nest])
-    for first, *others in families:
-        _exchange(stages, first, replace(first, siblings=tuple(others)) if others else first)
-        for other in others:
+    for family in (each for each in families if len(each) > 1):
+        first, *others = _reducing_alike(family)
+        _exchange(stages, family[0], replace(first, siblings=tuple(others)))
+        for other in family[1:]:
             _exchange(stages, other, None)
     return [stage for stage in _with_padded_copies(stages) if stage]
 
@@ -60,7 +61,6 @@ def _with_padded_copies(stages: _Stages) -> Iterator[list[Nest]]:
                 known = len(copies)
                 for each in nest, *nest.siblings:
                     with_padded_operands(each.problem, copies)
-                    stores += each.stores
                 yield [copy_nest(source, copy) for source, copy in list(copies.items())[known:]]
                 yield [replace(nest, padded_copies=dict(copies)) if copies else nest]
             elif isinstance(nest, TemplateNest):
@@ -134,7 +134,7 @@ def _join_family(stages: _Stages, family: list[MatmulNest], nest: MatmulNest, ta
     early, late = (family, [nest]) if _stage_of(stages, family[0]) == start else ([nest], family)
     if not all(_commute(nest, each) for each in family):
         return False
-    if not fits(prepared([*family, nest], target), target):
+    if not (launch := _reducing_alike([*family, nest])) or not fits(prepared(launch, target), target):
         return False
     for moved, passed, home in (late, stages[start:stop], start), (early, stages[start + 1 : stop + 1], stop):
         if all(_commute(each, other) for each in moved for other in chain(*passed)):
@@ -146,19 +146,35 @@ def _join_family(stages: _Stages, family: list[MatmulNest], nest: MatmulNest, ta
     return False
 
 
+def _reducing_alike(family: Sequence[MatmulNest]) -> Sequence[MatmulNest]:
+    """The matmuls, all with the subtiles of those whose epilogue reduces. Empty if they cannot have them.
+
+    So v shares a launch with a q and a k whose heads are normalized.
+    """
+    if (form := next((each.form for each in family if each.form.reduces), None)) is None:
+        return family
+    launch = []
+    for nest in family:
+        alike = replace(nest, form=replace(nest.form, row_block=form.row_block, partials=form.partials))
+        if not (nest.form == alike.form if nest.form.reduces else nest.allows_epilogue(alike)):
+            return []
+        launch.append(alike)
+    return launch
+
+
 def _are_alike(first: MatmulProblem, second: MatmulProblem) -> bool:
     """Whether they share an operand, and their stages have the same layout."""
 
     def stage(problem: MatmulProblem) -> list[object]:
         sides = (problem.a, problem.m), (problem.b, problem.n)
         layouts = [(len(ops), ops[0].view.element, problem.inner_axis(ops[0], o) == o) for ops, o in sides]
-        return [problem.form, problem.nest.shape[problem.k], *layouts]
+        return [problem.form.main_loop, problem.nest.shape[problem.k], *layouts]
 
     def data(view: View) -> View:
         moving = view.take([axis for axis, stride in enumerate(view.strides) if stride])
         return coalesce(moving, [moving])[0]
 
-    if first.form.views or first.form.row_block or stage(first) != stage(second):
+    if stage(first) != stage(second):
         return False
     return any(data(x[0].view) == data(y[0].view) for x, y in ((first.a, second.a), (first.b, second.b)))
 

@@ -8,7 +8,7 @@ from boxlift.fusion.expression import Expr
 from boxlift.fusion.nest import Nest, NestBuilder, common_shape
 from boxlift.target import Target
 from boxlift.templates.matmul.configs import fits
-from boxlift.templates.matmul.form import Ragged
+from boxlift.templates.matmul.form import MatmulForm, Ragged
 from boxlift.templates.matmul.match import MatmulNest
 from boxlift.templates.matmul.plan import prepared
 from boxlift.templates.matmul.problem import MatmulProblem, matmul_sums, operand_pairs
@@ -20,7 +20,7 @@ MAX_SUMS = 2
 def joined_matmuls(first: MatmulNest, second: MatmulNest, needed: Collection[object]) -> MatmulNest | None:
     """One nest with the sums of both, in which `second` gets the results of `first` from registers."""
     sums = len(matmul_sums(first.expression)) + len(matmul_sums(second.expression))
-    if sums > MAX_SUMS or first.form.views or first.form != replace(second.form, row_block=0):
+    if sums > MAX_SUMS or (form := _joined_form(first.form, second.form)) is None:
         return None
     if any(store.may_overlap(view) for store in second.stores for view in (*first.loads, *first.stores)):
         return None
@@ -34,12 +34,32 @@ def joined_matmuls(first: MatmulNest, second: MatmulNest, needed: Collection[obj
         return None
     if any(view in results for pair in operand_pairs(parts[1]) for view in pair):
         return None
-    joined = replace(second, **vars(_with_reader(builder, results, parts[1], needed, parts[0].reduced)))
+    nest = _with_reader(builder, results, parts[1], needed, parts[0].reduced)
+    joined = replace(second, **vars(nest), form=form)
     if not _has_like_sums(joined) or not second.allows_epilogue(joined):
         return None
     before, after = second.problem, joined.problem
+    if form.views and (len(after.a), len(after.b)) != (1, MAX_SUMS):
+        return None
     keeps_row_blocks = len(after.a) == 1 and before.b[0].view in (each.view for each in after.b)
-    return joined if keeps_row_blocks or not second.form.row_block else None
+    return joined if keeps_row_blocks or not form.row_block else None
+
+
+def _joined_form(first: MatmulForm, second: MatmulForm) -> MatmulForm | None:
+    """The form of one nest with both sums. With scales or groups it holds only if they share their A."""
+    if first.reduces or (first.main_loop, first.shape) != (second.main_loop, second.shape):
+        return None
+    if first.scales:
+        shares_scale = first.scales[0] == second.scales[0]
+        return replace(second, scales=first.scales + second.scales[1:]) if shares_scale else None
+    if first.groups and second.groups:
+        matrices = first.groups.matrices + second.groups.matrices
+        if first.groups.ends != second.groups.ends or any(
+            each.strides[0] != matrices[0].strides[0] for each in matrices
+        ):
+            return None
+        return replace(second, groups=replace(second.groups, matrices=matrices))
+    return second
 
 
 def in_halves(
