@@ -161,6 +161,24 @@ def test_normalizations_over_other_axes(device):
     check(function, rand(2, 8, 5, 6), rand(8), device=device, exact=False)
 
 
+def padding_mask(lengths):
+    return torch.arange(3001, device=lengths.device) < lengths[:, None]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda lengths: padding_mask(lengths).sum(), id="all"),
+        wide(lambda lengths: padding_mask(lengths).sum(1), id="rows"),
+        wide(lambda lengths: padding_mask(lengths).int().argmin(1), id="argmin"),
+        wide(lambda lengths: (torch.arange(200_000, device=lengths.device) % 7).sum(), id="iota"),
+    ],
+)
+def test_a_reduction_that_streams_no_tensor_is_shared_by_many_blocks(function, device):
+    log = check(function, torch.randint(3001, [70]), device=device)
+    assert log.launches[0].grid[0] >= 64
+
+
 def test_arange(device):
     def function(x):
         places = torch.arange(x.shape[1], device=x.device)

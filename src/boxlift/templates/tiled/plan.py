@@ -23,7 +23,7 @@ from boxlift.templates.tiled.partials import (
 )
 from boxlift.templates.tiled.realignment import is_misaligned
 from boxlift.templates.tiled.sub_kernels import Mode, SubKernel, TiledNest, plan_sub_kernel
-from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, THREADS, loads_rows_at_once
+from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, THREADS, computed_stream, loads_rows_at_once
 
 MAX_SUB_KERNELS = 8
 """The most copies of code in one kernel. With more nests than this, equal sub-kernels share theirs."""
@@ -146,6 +146,7 @@ def _splits(planned: TiledNest, target: Target) -> int:
     """The blocks that share each row. Only the shape and the chip decide, so every run gives the same sum."""
     nest, sub_kernel, sms = planned.nest, planned.sub_kernel, target.multiprocessors
     streams = [a for _, a, _ in transfers_of(planned.arguments) if a.is_streamed and not a.per_row]
+    streams = streams or [computed_stream(nest)]
     if sub_kernel.mode is not Mode.LOOP or loads_rows_at_once(nest, streams):
         return 1
     counts = [ceil_div(size, extent) for size, extent in zip(nest.shape, sub_kernel.tile, strict=True)]

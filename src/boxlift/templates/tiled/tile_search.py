@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from boxlift.core.elements import Element
 from boxlift.core.integers import (
     ceil_div,
     nearest_power_of_2,
@@ -11,6 +12,7 @@ from boxlift.core.integers import (
     previous_power_of_2,
     round_up,
 )
+from boxlift.fusion.buffers import IOTA, View
 from boxlift.fusion.mix_order import MixOrderNest
 from boxlift.fusion.nest import Nest
 from boxlift.fusion.sizes import DynamicSize, any_dynamic, ceiling, covering, hint
@@ -72,7 +74,7 @@ def search_tile(
     `run` is the least extent along the last axis.
     """
     streams = [access for access in accesses if access.is_streamed]
-    streams = streams or [access for access in accesses if not access.per_row] or list(accesses)
+    streams = streams or [*(access for access in accesses if not access.per_row), computed_stream(nest)]
     sizes = [access.element_bytes for access in streams]
     unroll = previous_power_of_2(THREAD_INSTRUCTIONS // max(nest.expression.cost, 1))
     most_per_thread = previous_power_of_2(THREAD_TOTAL_BYTES // sum(sizes))
@@ -136,6 +138,15 @@ def search_tile(
     # A small tile is spread over many threads, unless they would have to meet to reduce its rows.
     threads = max(needed, limits.WARP_THREADS if nest.is_persistent else threads)
     return Tiling(BlockShape(tile), vectors, min(threads, MAX_THREADS), shared_evenly)
+
+
+def computed_stream(nest: Nest) -> Access:
+    """Stands for the values of a nest that streams no tensor, such as a sum of a mask or of random numbers.
+
+    It shapes the tiles and the splits as a tensor of words would.
+    """
+    axes = tuple(range(len(nest.shape)))
+    return Access(View(IOTA, Element.I32, nest.shape, (0,) * len(axes), 0), False, axes, False)
 
 
 def even_share(size: int, extent: int) -> int:
