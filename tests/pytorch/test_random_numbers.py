@@ -88,6 +88,23 @@ def test_distributions_follow_their_cdfs(dtype, device):
         assert (counts.cumsum(0) / len(result) - cdf(values)).abs().max() < 1.95 / math.sqrt(len(result))
 
 
+def test_integers_of_any_width_and_a_normal_around_a_tensor(device):
+    def function(x):
+        narrow = torch.randint(-128, 128, x.shape, dtype=torch.int8, device=x.device)
+        alike = torch.randint_like(x.int(), 256), torch.randint_like(x.short(), 1, 257)
+        return narrow, *alike, torch.normal(x, 2.0)
+
+    x = torch.arange(8192.0, device=device).view(64, 128).T
+    torch.manual_seed(5)
+    with boxlift.record() as log:
+        *integers, normal = results = compile_with_boxlift(function)(x)
+    assert [fallback.op for fallback in log.fallbacks] == ["aten.randint.low"]
+    assert list(map(layout, results)) == list(map(layout, function(x)))
+    for found, low in zip(integers, (-128, 0, 1), strict=True):
+        assert found.unique().tolist() == list(range(low, low + 256))
+    assert abs((normal - x).mean()) < 0.1 and abs((normal - x).std() - 2) < 0.1
+
+
 @pytest.mark.parametrize("bits", [0, -1])
 def test_an_exponential_is_positive_and_finite_at_the_ends_of_the_generator(bits, monkeypatch):
     monkeypatch.setattr(random._Draw, "bits", lambda draw: torch.full(draw.shape, bits))

@@ -91,7 +91,7 @@ def _uniform(draw: _Draw, low: float = 0, high: float = 1) -> Any:
     return torch.where(values == high, low, values)
 
 
-def _normal(draw: _Draw, mean: float = 0, std: float = 1) -> Any:
+def _normal(draw: _Draw, mean: float | Tensor = 0, std: float = 1) -> Any:
     if not draw.dtype.is_floating_point or not std >= 0:
         return NotImplemented
     return (draw.normal() * std + mean).to(draw.dtype)
@@ -136,9 +136,11 @@ def _geometric(draw: _Draw, p: float) -> Any:
 
 def _integers(draw: _Draw, low: int, high: int) -> Any:
     """The remainder of 63 bits, whose bias is negligible for a range of up to 32."""
-    if draw.dtype is not torch.int64 or not 0 < high - low <= WORD_MASK:
+    if draw.dtype.is_floating_point or draw.dtype is torch.bool or not 0 < high - low <= WORD_MASK:
         return NotImplemented
-    return (draw.bits() & _INT64.max).fmod(high - low) + low
+    if low < torch.iinfo(draw.dtype).min or high - 1 > torch.iinfo(draw.dtype).max:
+        return NotImplemented
+    return ((draw.bits() & _INT64.max).fmod(high - low) + low).to(draw.dtype)
 
 
 def _dropout(draw: _Draw, x: Tensor, p: float, train: bool | None) -> Any:
@@ -162,11 +164,14 @@ _RULES: dict[OpOverload, tuple[int, Callable[..., Any]]] = {
     aten.geometric.default: (0, _filling(_geometric)),
     aten.log_normal.default: (0, _filling(_log_normal)),
     aten.native_dropout.default: (0, _dropout),
+    aten.normal.Tensor_float: (0, _normal),
     aten.normal_functional.default: (0, _filling(_normal)),
     aten.rand.default: (0, _filling(_uniform)),
     aten.rand_like.default: (0, _filling(_uniform)),
     aten.randint.default: (1, lambda draw, high, _: _integers(draw, 0, high)),
     aten.randint.low: (2, lambda draw, low, high, _: _integers(draw, low, high)),
+    aten.randint_like.default: (0, lambda draw, _, high: _integers(draw, 0, high)),
+    aten.randint_like.low_dtype: (0, _filling(_integers)),
     aten.randn.default: (0, _filling(_normal)),
     aten.randn_like.default: (0, _filling(_normal)),
     aten.uniform.default: (0, _filling(_uniform)),
