@@ -28,6 +28,7 @@ REACHED_THROUGH = """
     softmax log_softmax layer_norm batch_norm group_norm instance_norm rms_norm logsigmoid prelu relu6 selu
     pad vector_norm norm true_divide square isfinite contiguous to float half bool long
     nll_loss cross_entropy __getitem__ max_pool1d max_pool2d max_pool3d avg_pool1d adaptive_avg_pool2d
+    adaptive_avg_pool1d adaptive_avg_pool3d adaptive_max_pool1d
 """
 NAMES = {*SUPPORTED_OPS, *REACHED_THROUGH.split()} - {"empty_like", "new_empty"}
 BORDERS = "circular", "reflect", "replicate"

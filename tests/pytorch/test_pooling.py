@@ -14,6 +14,9 @@ POOLS = {
     "dilated": (lambda x: F.max_pool2d(x, (2, 1), 2, (1, 0), 2, ceil_mode=True), torch.contiguous_format),
     "average": (lambda x: F.avg_pool2d(x, (3, 2), 2, 1, True, False), torch.contiguous_format),
     "large": (lambda x: F.adaptive_avg_pool2d(x, (1, 2)), torch.channels_last),
+    "uneven": (lambda x: F.adaptive_avg_pool2d(x, (3, 12)), torch.channels_last),
+    "adaptive maximum": (lambda x: F.adaptive_max_pool2d(x, (7, 2)), torch.channels_last),
+    "global maximum": (lambda x: F.adaptive_max_pool2d(x, 1), torch.contiguous_format),
 }
 
 
@@ -34,6 +37,7 @@ def test_one_kernel_each_way_and_no_atomics(name):
 def test_indices_among_nans_and_infinities():
     x = torch.tensor([-math.inf, math.nan, 1])[torch.multinomial(torch.tensor([6.0, 1, 1]), 50, True)]
     only_launch(check(lambda x: F.max_pool2d(x, 2, 1, 1, return_indices=True), x.view(2, 5, 5)))
+    check(lambda x: F.adaptive_max_pool2d(x, 1, return_indices=True), x.view(5, 2, 5))
 
 
 def test_backward_op_takes_indices_from_elsewhere():

@@ -88,6 +88,7 @@ def test_distributions_follow_their_cdfs(dtype, device):
         assert (counts.cumsum(0) / len(result) - cdf(values)).abs().max() < 1.95 / math.sqrt(len(result))
 
 
+@pytest.mark.wide
 def test_integers_of_any_width_and_a_normal_around_a_tensor(device):
     def function(x):
         narrow = torch.randint(-128, 128, x.shape, dtype=torch.int8, device=x.device)

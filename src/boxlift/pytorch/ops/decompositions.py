@@ -112,6 +112,8 @@ _OURS: dict[OpOverload, Callable[..., Any]] = {
 _POOLING: dict[str, Callable[..., Any]] = {
     "_adaptive_avg_pool{}d": pooling.adaptive_avg_pool,
     "_adaptive_avg_pool{}d_backward": pooling.adaptive_avg_pool_backward,
+    "adaptive_max_pool{}d": pooling.adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": pooling.adaptive_max_pool_backward,
     "avg_pool{}d": pooling.avg_pool,
     "avg_pool{}d_backward": pooling.avg_pool_backward,
     "max_pool{}d_with_indices": pooling.max_pool_with_indices,

@@ -21,6 +21,7 @@ from boxlift.pytorch._compat import suggest_memory_format
 from boxlift.pytorch.nodes import aten
 from boxlift.pytorch.ops.annotations import Annotations
 from boxlift.pytorch.ops.indexing_decompositions import widened
+from boxlift.pytorch.ops.one_hot import iota
 
 MAX_GATHERS = 27
 """More would make a kernel's code too long, since each is written out."""
@@ -76,7 +77,7 @@ class _Axis:
         return ceil_div(self.span, self.stride)
 
     def starts(self) -> Tensor:
-        return self._positions(self.windows) * self.stride - self.padding
+        return self.positions(self.windows) * self.stride - self.padding
 
     def forward_taps(self) -> Iterator[_Tap]:
         """For each window, its elements in turn."""
@@ -88,7 +89,7 @@ class _Axis:
 
     def backward_taps(self) -> Iterator[_Tap]:
         """For each element, the windows that may hold it in turn."""
-        padded = self._positions(self.size) + self.padding
+        padded = self.positions(self.size) + self.padding
         last, rest = padded.div(self.stride, rounding_mode="trunc"), padded.fmod(self.stride)
         for back in reversed(range(self.overlap)):
             window, distance = last - back, rest + back * self.stride
@@ -109,8 +110,36 @@ class _Axis:
         starts, margin = self.starts(), self.padding * with_padding
         return (starts + self.kernel).clamp(max=self.size + margin) - starts.clamp(min=-margin)
 
-    def _positions(self, count: int) -> Tensor:
+    def positions(self, count: int) -> Tensor:
         return torch.arange(count, dtype=torch.int32, device=self.device).view(-1, *[1] * self.trailing)
+
+
+@dataclass(frozen=True)
+class _Overlaps:
+    """An adaptive pooling's windows: the elements that each of `parts` equal parts of an axis touches.
+
+    With the two numbers swapped, it gives the windows that hold each element.
+    """
+
+    size: int
+    parts: int
+    axis: _Axis
+
+    @property
+    def most(self) -> int:
+        """The elements of the longest window."""
+        return ceil_div(self.size + self.parts - math.gcd(self.size, self.parts), self.parts)
+
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        scaled = self.axis.positions(self.parts) * self.size
+        ends = scaled, scaled + (self.size + self.parts - 1)
+        start, stop = (each.div(self.parts, rounding_mode="trunc") for each in ends)
+        return start, stop
+
+    def taps(self) -> Iterator[_Tap]:
+        start, stop = self.bounds()
+        for place in range(self.most):
+            yield _Tap((start + place).clamp(max=self.size - 1), start + place < stop, place)
 
 
 class _Pooling:
@@ -295,12 +324,51 @@ def avg_pool_backward(
 
 def adaptive_avg_pool(rank: int, x: Tensor, output_size: Sequence[int]) -> Any:
     kernel = _even_windows(x.shape[-rank:], output_size)
-    return avg_pool(rank, x, kernel) if kernel else NotImplemented
+    return (
+        avg_pool(rank, x, kernel) if kernel else _uneven_average(rank, x, x, output_size, is_backward=False)
+    )
 
 
 def adaptive_avg_pool_backward(rank: int, gradient: Tensor, x: Tensor) -> Any:
     kernel = _even_windows(x.shape[-rank:], gradient.shape[-rank:])
-    return avg_pool_backward(rank, gradient, x, kernel) if kernel else NotImplemented
+    if kernel:
+        return avg_pool_backward(rank, gradient, x, kernel)
+    return _uneven_average(rank, gradient, x, gradient.shape[-rank:], is_backward=True)
+
+
+def adaptive_max_pool(rank: int, x: Tensor, output_size: Sequence[int]) -> Any:
+    """A single window of any size is a reduction, in which the last NaN has to win too."""
+    if x.is_floating_point() and all(isinstance(count, int) and count == 1 for count in output_size):
+        window, shape = x.flatten(-rank), (*x.shape[:-rank], *output_size)
+        best, first = window.max(-1)
+        last_nan = torch.where(window.isnan(), iota(window, window.dim() - 1), 0).amax(-1)
+        return best.view(shape), torch.where(best.isnan(), last_nan, first).view(shape)
+    kernel = _even_windows(x.shape[-rank:], output_size)
+    return max_pool_with_indices(rank, x, kernel) if kernel else NotImplemented
+
+
+def adaptive_max_pool_backward(rank: int, gradient: Tensor, x: Tensor, indices: Tensor) -> Any:
+    if not (kernel := _even_windows(x.shape[-rank:], gradient.shape[-rank:])):
+        return NotImplemented
+    return max_pool_with_indices_backward(rank, gradient, x, kernel, kernel, [0], [1], False, indices)
+
+
+def _uneven_average(rank: int, source: Tensor, x: Tensor, counts: Sequence[int], *, is_backward: bool) -> Any:
+    """The adaptive average of `x` over `counts` windows along each axis, or its gradient."""
+    pooling, sizes = _Pooling(rank, x, 1, 1, 0, 1, ceil_mode=False), x.shape[-rank:]
+    pairs = list(zip(sizes, counts, strict=True))
+    if not all(isinstance(size, int) and isinstance(n, int) and 0 < size * n < 1 << 30 for size, n in pairs):
+        return NotImplemented
+    windows = [_Overlaps(size, n, axis) for (size, n), axis in zip(pairs, pooling.axes, strict=True)]
+    summed = [_Overlaps(each.parts, each.size, each.axis) for each in windows] if is_backward else windows
+    if not pooling.unrolls(each.most for each in summed):
+        return NotImplemented
+    divisor = reduce(operator.mul, (stop - start for start, stop in map(_Overlaps.bounds, windows)))
+    source = widened(pooling.enter(source))
+    source = source / divisor if is_backward else source
+    taps = itertools.product(*(each.taps() for each in summed))
+    total = _masked_sum((pooling.gather(source, each), _validity(each)) for each in taps)
+    return pooling.leave((total if is_backward else total / divisor).to(x.dtype))
 
 
 def _even_windows(sizes: Sequence[int], counts: Sequence[int]) -> list[int] | None:
