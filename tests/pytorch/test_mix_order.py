@@ -105,6 +105,15 @@ def test_a_matmul_waits_for_the_column_sums_that_its_epilogue_reads(device):
     check(function, *inputs, device=device, use_templates=True)
 
 
+def test_a_matmul_is_stored_for_the_column_sums_that_it_is_added_to(device):
+    def function(x, a, b, y):
+        first = x @ a
+        return y - y.amax(1, True), y.sum(0) + first[0], first * (x @ b)
+
+    inputs = (torch.randint(-1, 2, shape).half() for shape in [(64, 32), (32, 64), (32, 64), (256, 64)])
+    check(function, *inputs, device=device, use_templates=True)
+
+
 def test_work_on_a_matmuls_rows_and_columns_is_not_its_epilogue(device):
     def function(x, a):
         y = x @ a

@@ -79,7 +79,7 @@ def _join_reader(stages: _Stages, nest: MatmulNest, outputs: Collection[Derived]
         ):
             continue
         others = [each for each in chain(*stages[start + 1 :]) if each is not reader]
-        needed = {*outputs, *(load.buffer for each in others for load in each.loads)}
+        needed = {*outputs, *(load.buffer for each in others for load in each.read)}
         passed = (each for each in chain(*stages[start + 1 : stop + 1]) if each is not reader)
         joined = (
             joined_matmuls(nest, reader, needed) if all(_commute(nest, each) for each in passed) else None
@@ -94,10 +94,10 @@ def _join_epilogue(stages: _Stages, nest: MatmulNest, outputs: Collection[Derive
     """Gives `nest` its first reader as an epilogue, if that reduces row blocks or combines two halves."""
     start, results = _stage_of(stages, nest) or 0, {store.buffer for store in nest.stores}
     for stop in range(start + 1, len(stages)):
-        if readers := [each for each in stages[stop] if any(load.buffer in results for load in each.loads)]:
+        if readers := [each for each in stages[stop] if any(load.buffer in results for load in each.read)]:
             reader = readers[0]
             passed = (each for each in chain(*stages[start + 1 : stop + 1]) if each is not reader)
-            needed = {*outputs, *(load.buffer for each in chain(*stages[stop + 1 :]) for load in each.loads)}
+            needed = {*outputs, *(load.buffer for each in chain(*stages[stop + 1 :]) for load in each.read)}
             if isinstance(reader, TemplateNest | MixOrderNest) or not all(
                 _commute(nest, each) for each in passed
             ):
@@ -185,7 +185,7 @@ def _commute(first: Nest, second: Nest) -> bool:
         store.may_overlap(view)
         for writer, other in ((first, second), (second, first))
         for store in writer.written
-        for view in (*other.loads, *other.written)
+        for view in (*other.read, *other.written)
     )
 
 
