@@ -130,6 +130,17 @@ def test_the_gradient_of_picked_log_probabilities_is_one_elementwise_kernel(by_r
         assert only_launch(log).name == "pointwise" and not log.fallbacks
 
 
+def test_a_chain_that_gathers_each_value_twice_is_cut():
+    """Inlined whole, these steps of pointer jumping would take 1,023 gathers for each element."""
+
+    def roots(parents):
+        for _ in range(10):
+            parents = parents[parents]
+        return parents
+
+    assert 1 < len(check(roots, torch.randint(100, (100,))).launches) < 10
+
+
 def test_embedding_add_and_norm_are_one_kernel_that_loads_whole_vectors():
     def function(tokens, words, places):
         return F.layer_norm(F.embedding(tokens, words) + places, [64])

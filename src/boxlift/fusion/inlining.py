@@ -41,7 +41,7 @@ MAX_PIECES = 64
 """A consumer is cut into at most this many nests before the slice insertion is stored instead."""
 MAX_REPEATED_NODES = 256
 """How much code the second and later gathers of one buffer may take to compute it again. Past that it is
-stored, or a chain of poolings would grow by the size of a window with each."""
+stored, or a chain of poolings, or of steps such as `p = p[p]`, would grow exponentially."""
 
 
 @dataclass
@@ -162,7 +162,8 @@ class _Inliner:
         self._builder = NestBuilder()
         self._values: dict[tuple[View, _Indices], Expr] = {}
         self._operands: dict[Expr, frozenset[int]] = {}
-        self._repeated_nodes: dict[tuple[Buffer, _Indices], int] = {}
+        self._repeated_nodes: dict[Buffer, int] = {}
+        self._is_repeating = False
         self._reduced: list[int] = []
         self.reductions: list[Reduced] = []
         """The reductions that have been inlined, innermost first."""
@@ -232,14 +233,7 @@ class _Inliner:
         table, *views = (_compose(each, coordinates, view.shape) for each in views)
         indices = [self._read(each, picked) for each in views]
         shape, strides = table.shape + source.shape[rank:], table.strides + source.strides[rank:]
-        nodes, key = self._builder.expression.nodes, (source.buffer, picked)
-        known = len(nodes)
-        value = self._read(replace(table, shape=shape, strides=strides), (*picked, *indices))
-        if isinstance(source.buffer, Derived) and source.buffer not in self._stored:
-            repeated = self._repeated_nodes[key] + len(nodes) - known if key in self._repeated_nodes else 0
-            if repeated > MAX_REPEATED_NODES:
-                raise NeedsStoring(source.buffer)
-            self._repeated_nodes[key] = repeated
+        value = self._read_table(replace(table, shape=shape, strides=strides), (*picked, *indices))
         operands = self._operands[value].union(*(self._operands[index] for index in indices))
         if len(operands) >= MAX_OPERANDS:
             derived = (each.buffer for each in (source, *buffer.indices) if each.buffer not in self._stored)
@@ -252,6 +246,22 @@ class _Inliner:
                 # The source is the same all along this axis, but the index's own assertions have to stay.
                 value = value.asserting(index.equals(index), "")
         self._operands[value] = operands
+        return value
+
+    def _read_table(self, table: View, picked: _Indices) -> Expr:
+        """Reads a gather's source. Of nested gathers that repeat work, only the outermost is counted."""
+        buffer, nodes = table.buffer, self._builder.expression.nodes
+        if self._is_repeating or not isinstance(buffer, Derived) or buffer in self._stored:
+            return self._read(table, picked)
+        if buffer not in self._repeated_nodes:
+            self._repeated_nodes[buffer] = 0
+            return self._read(table, picked)
+        known, self._is_repeating = len(nodes), True
+        value = self._read(table, picked)
+        self._is_repeating = False
+        self._repeated_nodes[buffer] += len(nodes) - known
+        if self._repeated_nodes[buffer] > MAX_REPEATED_NODES:
+            raise NeedsStoring(buffer)
         return value
 
     def _reduce(self, buffer: Reduced, view: View) -> Expr:
