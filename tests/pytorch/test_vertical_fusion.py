@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.against_eager import check
+from support.against_eager import check, compile_with_boxlift, run_against_eager
 from support.sweeps import seeds, wide
 from torch.nn import functional
 
@@ -63,6 +63,29 @@ def test_nothing_moves_ahead_of_a_scatter_into_what_it_reads():
         return x - peak
 
     check(function, whole(24, 32), torch.tensor([3, 20]))
+
+
+def test_a_fixed_slice_that_happens_to_have_all_of_a_changing_number_of_rows():
+    def function(x):
+        peak = x.amax(1, keepdim=True)
+        return peak[:24] + 1, peak.flatten().flip(0)
+
+    compiled = compile_with_boxlift(function, dynamic=True)
+    for rows in 40, 24:
+        log = run_against_eager(compiled, function, [whole(rows, 32)], "cpu")
+    assert [access.role for access in log.launches[0].accesses] == ["load", "store", "store"]
+
+
+def test_the_pieces_that_no_reader_needs_keep_their_assertions():
+    def function(x, extra, target):
+        weights = (x - x.amax(1, keepdim=True)).exp()
+        return functional.binary_cross_entropy(torch.cat([weights, extra]), target, reduction="none")[:24] * x
+
+    x, extra, target = whole(24, 32), torch.rand(8, 32), torch.rand(32, 32)
+    compiled = compile_with_boxlift(function)
+    assert not run_against_eager(compiled, function, [x, extra, target], "cpu", exact=False).fallbacks
+    with pytest.raises(boxlift.KernelFault, match="between 0 and 1"):
+        compiled(x, extra + 1, target)
 
 
 READERS = [

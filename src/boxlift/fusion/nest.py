@@ -197,7 +197,9 @@ class NestBuilder:
 
         def operand(position: int) -> Expr:
             given = nest.operands[position]
-            return stored[given] if isinstance(given, View) and given in stored else self.operand(given)
+            # A lookup would miss a view with a dynamic size where the store has an equal static one.
+            found = [value for view, value in stored.items() if view == given]
+            return found[0] if found else self.operand(given)
 
         return self.expression.inline(nest.expression, operand)
 

@@ -5,7 +5,8 @@ same rows can still share its kernel, which saves them a launch or a second read
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import replace
 from itertools import chain
 
@@ -36,10 +37,7 @@ def fuse_vertically(
                 stage[:] = [*_without(stage, [consumer]), *finishing]
                 forwarded |= loaded & {store.buffer for store in merged.stores}
                 reduced.update(store.buffer for store in consumer.stores)
-    still_read = (load.buffer for nest in chain(*stages) for load in nest.read)
-    if unused := forwarded.difference(outputs, still_read):
-        for stage in stages:
-            stage[:] = [_without_stores(nest, unused) for nest in stage]
+    _drop_unread_stores(stages, forwarded.difference(outputs))
 
 
 def _is_movable(nest: Nest) -> bool:
@@ -134,6 +132,18 @@ def _row_by_row(nest: Nest, kept: Sequence[int]) -> tuple[Nest, Nest]:
         first.finish(partials, stores, [axis for axis in nest.reduced if axis not in kept]),
         second.finish(second.inline(total, known), total.stores, across),
     )
+
+
+def _drop_unread_stores(stages: Sequence[list[Nest]], forwarded: Set[Buffer]) -> None:
+    """Leaves out the stores of the `forwarded` buffers that nothing loads any more.
+
+    A buffer that is stored in pieces stays, since a piece that was not forwarded may hold an assertion.
+    """
+    read = {load.buffer for nest in chain(*stages) for load in nest.read}
+    pieces = Counter(store.buffer for nest in chain(*stages) for store in nest.written)
+    unread = {buffer for buffer in forwarded - read if pieces[buffer] == 1}
+    for stage in stages:
+        stage[:] = [_without_stores(nest, unread) for nest in stage]
 
 
 def _without_stores(nest: Nest, buffers: Collection[Buffer]) -> Nest:
