@@ -179,6 +179,33 @@ def test_as_strided_reads_the_storage_around_an_input(part, device, replays):
     assert bool(replays()) == (part == slice(0, 16))
 
 
+@torch.compiler.nested_compile_region
+def plus_one_over_the_storage(x):
+    return x.as_strided((8,), (1,), 0) + 1
+
+
+def scattered(x):
+    return x.slice_scatter(x[:2] * 2, 0, 0, 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: plus_one_over_the_storage(plus_one_over_the_storage(x)),
+        lambda x: scattered(x).as_strided((8,), (1,), 0) + 1,
+        scattered,
+    ],
+    ids=["body", "cloned", "returned"],
+)
+def test_the_storage_around_an_input_shows_in_a_body_and_in_a_scatters_clone(function, device, replays):
+    compiled = captured(function)
+    for step in range(STEPS):
+        x = (torch.arange(16.0, device=device) + step)[4:12]
+        found, expected = compiled(x), function(x)
+        assert torch.equal(found, expected) and found.storage_offset() == expected.storage_offset()
+    assert not replays()
+
+
 def test_a_number_on_the_host_is_never_replayed_with_an_old_value(trees_beside_a_host, monkeypatch, caplog):
     monkeypatch.setattr(cuda_graphs, "MAX_SCALARS", 3)
     compiled, x = captured(lambda x, rate: (x * rate, rate * 2)), torch.empty(8, device="meta")

@@ -1,7 +1,7 @@
 """Whether an ATen graph can be captured in a CUDA graph, and how its inputs and results are then treated."""
 
 import operator
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from functools import reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ from boxlift.core.errors import UnsupportedError
 from boxlift.pytorch import devices
 from boxlift.pytorch._compat import OpOverload, higher_order_name, is_mutating, output_positions, wrapped_op
 from boxlift.pytorch._compat.cuda_graphs import describe_inputs, is_unsafe_to_capture
-from boxlift.pytorch.graph.storage import storage_owner
+from boxlift.pytorch.graph.storage import storage_origin, storage_owner
 from boxlift.pytorch.nodes import aten, fake, fake_tensors, is_plain, moves_data, op_name
 from boxlift.pytorch.ops.lowerings import ElementwiseRule, rule_for
 from boxlift.pytorch.options import Options
@@ -48,12 +48,8 @@ def plan_capture(
     sizes, scalars, on_card = _kinds_of_inputs(inputs, card)
     updates = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
     updated = {storage_owner(update) for update in updates}
-    shown = set(map(storage_owner, _showing_offsets(module.graph)))
-    addressed = {
-        storage_owner(node.all_input_nodes[0])
-        for node in module.graph.nodes
-        if (op_name(node) or "").startswith("as_strided")
-    }
+    shown = set(map(storage_origin, _showing_offsets(module.graph)))
+    addressed = set(map(storage_origin, _addressed_by_storage(module.graph, nodes)))
     results_on_card = [
         i for i, each in enumerate(results) if each is not None and not _is_on_host(each, card)
     ]
@@ -175,3 +171,15 @@ def _showing_offsets(graph: fx.Graph) -> Iterator[fx.Node]:
     for node in graph.nodes:
         if op_name(node) == "sym_storage_offset":
             yield node.all_input_nodes[0]
+
+
+def _addressed_by_storage(graph: fx.Graph, nodes: Sequence[fx.Node]) -> Iterator[fx.Node]:
+    """The operands of `as_strided` and its kin. If a body has one, so are all that bodies are given.
+
+    `nodes` are those of the graph and of its bodies.
+    """
+    addressing = [node for node in nodes if (op_name(node) or "").startswith("as_strided")]
+    yield from (node.all_input_nodes[0] for node in addressing)
+    if any(node.graph is not graph for node in addressing):
+        for call in (node for node in graph.nodes if higher_order_name(node.target)):
+            yield from call.all_input_nodes

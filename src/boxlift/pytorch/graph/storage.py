@@ -83,6 +83,13 @@ def storage_owner(node: fx.Node) -> fx.Node:
     return node
 
 
+def storage_origin(node: fx.Node) -> fx.Node:
+    """As `storage_owner`, but a clone of a whole storage leads on to the owner of the original."""
+    while op_name(node := storage_owner(node)) in _CLONE_STORAGE:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def _may_return_self(node: fx.Node) -> bool:
     name = op_name(node)
     return name is not None and (name in _MAY_RETURN_SELF or is_mutating(node.target))
