@@ -36,7 +36,8 @@ BORDERS = "circular", "reflect", "replicate"
 
 def is_claimed(info):
     name = re.sub(r"^(nn\.functional|linalg)\.", "", info.name)
-    return name in NAMES and info.variant_test_name != "replicate_negative"
+    is_nearest = name == "interpolate" and info.variant_test_name.startswith("nearest")
+    return (name in NAMES or is_nearest) and info.variant_test_name != "replicate_negative"
 
 
 CASES = [
@@ -131,7 +132,7 @@ def test_samples(info, dtype):
     # A slice may draw only windows that are too large or uneven for a kernel.
     assert (
         log.launches
-        or "pool" in info.name
+        or re.search("pool|nearest", info.full_name)
         or (info.variant_test_name in BORDERS and not (EVERYTHING and dtype.is_floating_point))
         or (info.name in ("scatter_add", "index_add") and dtype.itemsize == 1)
         or info.name
