@@ -16,7 +16,7 @@ from figures import Measured
 from internals import H100, assemble, limits, occupancy
 from torch.utils._pytree import tree_leaves
 from triton_kernels import VARIANTS
-from workloads import AWKWARD, HARD, LARGE, MEDIUM, MEMORY_BOUND, SMALL, Workload
+from workloads import AWKWARD, LARGE, MEDIUM, MEMORY_BOUND, SMALL, Workload
 
 import boxlift
 from boxlift.pytorch import backend
@@ -153,7 +153,7 @@ def spread(workload: Workload) -> dict[str, float]:
 def measure() -> Measured:
     torch.manual_seed(0)
     measured: Measured = defaultdict(dict)
-    for workload in MEMORY_BOUND + AWKWARD + HARD:
+    for workload in MEMORY_BOUND + AWKWARD:
         for name, value in (count(workload) | residency(workload) | spread(workload)).items():
             measured[name][workload.name] = value
     for who in "inductor", "triton":

@@ -287,6 +287,12 @@ AWKWARD = [
     Workload(
         "silu_1031", "pointwise", lambda x: functional.silu(x), lambda s: (bf16(48 * s * s, 1032)[:, 1:],)
     ),
+    Workload(
+        "gelu_sliced_197",
+        "pointwise",
+        lambda x: functional.gelu(x),
+        lambda s: (bf16(256 * s * s, 198)[:, 1:],),
+    ),
     Workload("softmax_sliced_197", "reduction", softmax, lambda s: (bf16(256 * s * s, 198)[:, 1:],)),
     Workload("odd_column_sums", "reduction", lambda x: x.sum(0), lambda s: (bf16(64 * s * s, 1031),)),
     Workload(
@@ -299,13 +305,3 @@ AWKWARD = [
     Workload("log", "pointwise", lambda x: x.log(), lambda s: (bf16(192 * s, 256 * s).abs() + 1,)),
 ]
 """Misaligned rows, reductions across the order of memory, and costly functions. These are not timed."""
-
-HARD = [
-    Workload(
-        "gelu_sliced_197",
-        "pointwise",
-        lambda x: functional.gelu(x),
-        lambda s: (bf16(256 * s * s, 198)[:, 1:],),
-    ),
-]
-"""Programs that are known to miss a counted target."""
