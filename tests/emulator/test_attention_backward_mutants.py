@@ -9,11 +9,13 @@ import boxlift
 from emulator.mutation import fields, judge
 from emulator.test_mutants import HARMLESS
 
+_AFTER_THE_LOOP = "mbarrier.arrive|cp.async.bulk.commit_group"
+"""Either may come last in the text of the loop. The barrier that follows is the first of the epilogue."""
 _HARMLESS = {
     **HARMLESS,
     r"remove wgmma.fence\S* between (wgmma.commit_group|bar.sync)": "an earlier fence covers its registers",
     r"remove bar.warp.sync between wgmma.wait_group": "the wait itself brings the warp together",
-    r"raise the count of bar.sync between (mbarrier.arrive|fence\S* and cp)": "all other threads have exited",
+    rf"raise the count of bar.sync between ({_AFTER_THE_LOOP}|fence\S* and cp)": "all others have exited",
 }
 
 
@@ -33,7 +35,7 @@ def test_one_block_of_four_steps(width, queries, keys, is_deterministic, result,
     launch = [each for each in log.launches if each.name.startswith("attention_backward")][-1]
     harmless = dict(_HARMLESS)
     if is_deterministic or width > 128:
-        harmless[r"remove bar.sync between mbarrier.arrive"] = "no other warp's last wgmma reads these rows"
+        harmless[rf"remove bar.sync between ({_AFTER_THE_LOOP})"] = "no other warp's wgmma reads these rows"
     if is_deterministic:
         harmless[r"remove bar.warp.sync between mbarrier.try_wait"] = "the warp has stored no statistics"
     assert judge(launch.ptx, gradients[result].numpy(), harmless, **fields(launch))["caught"] >= least

@@ -74,7 +74,9 @@ def _produce(plan: BackwardPlan, parameters: Operands[Parameter], storage: Stora
     origin = walk.batch, walk.shared_head if plan.owner == KEY else walk.first_head, walk.start, 0
     with bl.when(is_leader()):
         storage.loaded.arrive_expect_tx(sum(tile.bytes for tile in storage.owned))
-        for transfer, descriptor, tile in zip(plan.owned, parameters.owned, storage.owned, strict=True):
+    for transfer, descriptor, tile in zip(plan.owned, parameters.owned, storage.owned, strict=True):
+        # In one branch, the many copies of two wide heads would spill uniform registers.
+        with bl.when(is_leader()):
             bl.tma.load(*tma_copy(transfer, descriptor, origin, tile), storage.loaded, eviction="evict_first")
     ring, done = storage.ring, bl.Variable(bl.constant(0, bl.u32))
     for step in walk.steps():
