@@ -117,3 +117,10 @@ def test_batch_statistics_far_from_zero(device):
     x = (torch.randn(40_000, 8) + 1e4).to(device)
     found = torch.compile(batch_norm, backend="boxlift")(x)
     torch.testing.assert_close(found, batch_norm(x.double()).float(), rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("rows", [264, 4096])
+def test_two_long_rows_for_each_sm_are_not_split(rows):
+    x = torch.empty(rows, 128256, dtype=torch.bfloat16, device="meta")
+    (launch,) = boxlift.explain(lambda x: x.float().logsumexp(-1), x).launches
+    assert launch.grid[0] >= 264

@@ -14,9 +14,8 @@ from boxlift.fusion.sizes import DynamicSize, any_dynamic, hint
 from boxlift.fusion.tuple_reductions import reduce_tuple
 from boxlift.target import Target
 from boxlift.templates.tiled.sub_kernels import least_cluster
+from boxlift.templates.tiled.tile_search import BUSY_BLOCKS_PER_SM
 
-BUSY_BLOCKS_PER_SM = 2
-"""A reduction with fewer blocks than this is split, and so is one with too few loads in flight."""
 MAX_SPLIT_BLOCKS_PER_SM = 8
 MIN_SPLIT_ROWS = 8
 """A block of a mix-order reduction takes at least this many rows, which outweigh its partial results."""

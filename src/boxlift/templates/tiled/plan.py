@@ -16,14 +16,19 @@ from boxlift.templates.template import MAX_EXTENT, LaunchPlan, PlanOptions
 from boxlift.templates.tiled.configs import CONFIGS, UNTUNED, TileConfig
 from boxlift.templates.tiled.match import in_kernel_order
 from boxlift.templates.tiled.partials import (
-    BUSY_BLOCKS_PER_SM,
     MAX_SPLIT_BLOCKS_PER_SM,
     split_columns,
     split_reduction,
 )
 from boxlift.templates.tiled.realignment import is_misaligned
 from boxlift.templates.tiled.sub_kernels import Mode, SubKernel, TiledNest, plan_sub_kernel
-from boxlift.templates.tiled.tile_search import BYTES_IN_FLIGHT, THREADS, computed_stream, loads_rows_at_once
+from boxlift.templates.tiled.tile_search import (
+    BUSY_BLOCKS_PER_SM,
+    BYTES_IN_FLIGHT,
+    THREADS,
+    computed_stream,
+    loads_rows_at_once,
+)
 
 MAX_SUB_KERNELS = 8
 """The most copies of code in one kernel. With more nests than this, equal sub-kernels share theirs."""

@@ -39,6 +39,8 @@ MIN_COSTLY_INSTRUCTIONS = 24
 """An element's arithmetic from which misaligned rows have no instructions to spare."""
 MICROTILE_ELEMENTS = 32
 """What a thread may hold so that both sides of a transpose get wide accesses."""
+BUSY_BLOCKS_PER_SM = 2
+"""A reduction with fewer blocks than this is split, and so is one with too few loads in flight."""
 MIN_RESIDENT_BLOCKS = 3
 """A tile grows to avoid bank conflicts only while this many blocks still share an SM."""
 REUSING_TILE_BYTES = 64 * 1024
@@ -250,12 +252,21 @@ def _runs(nest: Nest, streams: Sequence[Access]) -> list[int]:
 
 def _few_rows(nest: Nest, streams: Sequence[Access], target: Target) -> list[int]:
     """Bounds on the axes that a reduction keeps. Few rows to a tile leave more tiles to fill the chip."""
-    rows = FEW_ROWS
+    rows, count = FEW_ROWS, math.prod(nest.shape[axis] for axis in nest.kept)
     if loads_rows_at_once(nest, streams):
-        count = math.prod(size for axis, size in enumerate(nest.shape) if axis not in nest.reduced)
         rows = min(rows, previous_power_of_2(count // target.multiprocessors))
+    elif _long_tiles_avoid_a_split(nest, target):
+        rows = min(rows, previous_power_of_2(count // (BUSY_BLOCKS_PER_SM * target.multiprocessors)))
     last_kept = max((axis for axis in range(len(nest.shape)) if axis not in nest.reduced), default=None)
     return [max(rows if axis == last_kept else 1, run) for axis, run in enumerate(_runs(nest, streams))]
+
+
+def _long_tiles_avoid_a_split(nest: Nest, target: Target) -> bool:
+    """Whether a loop's contiguous rows are enough to keep the chip busy, but only if a tile takes few."""
+    if nest.is_persistent or nest.reduced != (len(nest.shape) - 1,) or any_dynamic(nest.shape):
+        return False
+    busy = BUSY_BLOCKS_PER_SM * target.multiprocessors
+    return busy <= math.prod(nest.shape[:-1]) < busy * limits.WARP_THREADS
 
 
 def _least_tile(
@@ -300,7 +311,8 @@ def _growth_bounds(
             snug[axis] = _snug_extent(nest.shape[axis], snug[axis], run // 2)
     if nest.reduced:
         rows = _few_rows(nest, streams, target)
-        for extents in snug, ceilings if loads_rows_at_once(nest, streams) else boxed:
+        is_long = loads_rows_at_once(nest, streams) or _long_tiles_avoid_a_split(nest, target)
+        for extents in snug, ceilings if is_long else boxed:
             yield [n if axis in nest.reduced else min(n, rows[axis]) for axis, n in enumerate(extents)]
     yield snug
     yield boxed
