@@ -233,3 +233,11 @@ def test_a_mask_of_the_keys_spills_nothing_beside_a_wide_head():
         given = *operands(203, 301, 4, 2, 160, batch=2), torch.empty(2, 1, 1, 301, dtype=torch.bool)
     log = boxlift.explain(lambda *given: sdpa(*given, enable_gqa=True), *given)
     assert_assembles_cleanly(log.launches[0].ptx)
+
+
+@pytest.mark.wide
+def test_a_mask_with_rows_of_an_odd_length_spills_nothing():
+    given = on_meta((1, 1, 64, 80), (1, 1, 4097, 80), (1, 1, 4097, 64), (64, 4097))
+    log = boxlift.explain(sdpa, *given, options={"use_templates": True})
+    assert log.launches[0].name == "attention"
+    assert_assembles_cleanly(log.launches[0].ptx)

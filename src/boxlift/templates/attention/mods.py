@@ -22,7 +22,7 @@ from boxlift.templates.signature import Parameter
 
 _LIGHT_COST = 40
 """A mod with more arithmetic than this for each score needs registers for its intermediate values."""
-_UNPAIRED_ADDRESSES = 0.25
+_UNPAIRED_ADDRESSES = 0.5
 """The registers for each score that addresses take if neighbours cannot share a load."""
 
 
