@@ -7,6 +7,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import boxlift
+from boxlift.fusion import fuser
+from boxlift.fusion.inlining import inline
 
 
 def meta(*shape, **settings):
@@ -68,6 +70,22 @@ def test_a_large_gradient_is_made_when_little_else_is_alive():
 def test_a_norm_of_a_sum_over_another_axis_is_one_more_kernel():
     log = check(lambda x: functional.normalize(x.sum(1), dim=-1), whole(4, 24, 40), exact=False)
     assert len(log.launches) <= 2
+
+
+def test_the_work_of_fusing_an_iteration_grows_with_its_steps_and_not_their_square(monkeypatch):
+    def inlinings(steps):
+        def balanced(x):
+            columns = x[:1]
+            for _ in range(steps):
+                columns = (x - (x - columns).logsumexp(1, keepdim=True)).logsumexp(0, keepdim=True)
+            return columns
+
+        calls = []
+        monkeypatch.setattr(fuser, "inline", lambda *args: calls.append(None) or inline(*args))
+        boxlift.explain(balanced, torch.empty(8, 16, device="meta"))
+        return len(calls)
+
+    assert inlinings(8) < 5 * inlinings(2)
 
 
 def test_nothing_is_recomputed_from_an_input_that_the_forward_updates():

@@ -67,11 +67,12 @@ def fuse(
 
     def staged(stored: set[Derived]) -> list[Stage]:
         """Adds to `stored` whatever else has to be in memory."""
+        inlined: dict[Derived, list[Nest]] = {}
         while True:
             try:
                 in_order = dict.fromkeys(buffer for buffer in buffers if buffer in stored)
                 producers = {buffer: template.of(buffer, stored) for buffer, template in matched.items()}
-                stages = list(_schedule(in_order, producers, outputs, updates, fits))
+                stages = list(_schedule(in_order, producers, outputs, updates, fits, inlined))
                 absorb_epilogues(stages, producers, outputs, _is_safe)
                 fuse_mix_order(stages, fits)
                 fuse_vertically(stages, outputs, fits)
@@ -79,6 +80,9 @@ def fuse(
             except NeedsStoring as request:
                 assert request.buffer not in stored, f"{request.buffer.name} cannot be written out"
                 stored.add(request.buffer)
+                # No earlier buffer is made from this one, so the next attempt can keep their nests.
+                for buffer in buffers[buffers.index(request.buffer) :]:
+                    inlined.pop(buffer, None)
 
     stages = staged(stored)
     # An output that a reduction reads too is computed in that reduction's kernel, unless it is stored first.
@@ -137,8 +141,9 @@ def _schedule(
     outputs: Sequence[Derived],
     updates: Sequence[Update],
     fits: Callable[[Nest], bool],
+    inlined: dict[Derived, list[Nest]],
 ) -> Iterator[Stage]:
-    """`stored` lists each buffer after those that it is made from."""
+    """`stored` lists each buffer after those that it is made from. `inlined` keeps the nests of each."""
 
     def writing(value: View, destination: View) -> list[Nest]:
         return [] if 0 in destination.shape else list(inline(value, destination, stored, fits))
@@ -171,7 +176,9 @@ def _schedule(
             append(buffer, writing(buffer.base, whole(buffer)))
             append(buffer, scatter_nests(buffer, stored, fits))
         elif buffer not in producers:
-            append(buffer, computing(buffer))
+            if buffer not in inlined:
+                inlined[buffer] = computing(buffer)
+            append(buffer, inlined[buffer])
         elif buffer not in ready_at:
             # One nest stores all the results of its op.
             op_results = [store.buffer for store in producers[buffer].stores]

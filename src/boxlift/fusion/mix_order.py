@@ -15,6 +15,9 @@ from boxlift.fusion.expression import Expr
 from boxlift.fusion.nest import MAX_OPERANDS, Nest, NestBuilder, common_shape
 from boxlift.fusion.ops import Op
 
+MAX_DISTANCE = 12
+"""How many readers of the same data are tried on each side of a reduction. An iteration may have hundreds."""
+
 
 @dataclass(frozen=True)
 class MixOrderNest(Nest):
@@ -88,10 +91,11 @@ def _groups(
     guide = seed.coalesced(max(shared, key=lambda view: view.element.bytes))
     buffers = {view.buffer for view in shared}
     related = [each for each in placed if any(view.buffer in buffers for view in _whole_views(each.nest))]
-    for start in range(next(i for i, each in enumerate(related) if each.nest is seed) + 1):
+    at = next(i for i, each in enumerate(related) if each.nest is seed)
+    for start in range(max(at - MAX_DISTANCE, 0), at + 1):
         members: list[_Placed] = []
         parts, fused = [guide], None
-        for number, nest in related[start:]:
+        for number, nest in related[start : at + MAX_DISTANCE + 1]:
             if (aligned := _aligned(parts, nest)) is None:
                 continue
             if members and not _can_move(nest, aligned, stages[members[0].stage : number], members):
