@@ -277,3 +277,7 @@ def test_a_checkpointed_op_is_recomputed_and_logged():
         found = torch.autograd.grad(loss, x)
     assert ["backward" in each.op for each in log.fallbacks if "attention" in each.op] == [False, False, True]
     torch.testing.assert_close(found, torch.autograd.grad(block(x).sum(), x))
+
+
+def test_pytorch_writes_straight_to_an_input_that_its_op_returns():
+    assert not check(lambda x: x.cumsum_(0), whole(6, 8), fallbacks=["aten.cumsum_.default"]).launches

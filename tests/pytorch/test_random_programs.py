@@ -23,9 +23,14 @@ def tf32():
     torch.set_float32_matmul_precision(precision)
 
 
-def elements(tensor):
-    """All of the storage, as numbers. Only the sign of a zero is lost, which the order of a sum decides."""
-    return all_bytes(tensor).view(tensor.dtype).tolist()
+def other_elements(tensor):
+    """The storage as numbers, with zeros for the tensor's own, which are compared by themselves.
+
+    The sign of a zero is lost, which the order of a sum decides.
+    """
+    storage = all_bytes(tensor).view(tensor.dtype).clone()
+    storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(0)
+    return storage.tolist()
 
 
 def observe(function, arguments):
@@ -38,7 +43,7 @@ def observe(function, arguments):
         seen[f"values of {name}"] = tensor.tolist()
         seen[f"layout of {name}"] = layout(tensor)
         seen[f"offset of {name}"] = tensor.storage_offset()
-        seen[f"storage of {name}"] = elements(tensor)
+        seen[f"storage of {name}"] = other_elements(tensor)
         seen[f"{name} requires a gradient"] = tensor.requires_grad
     for (first, a), (second, b) in combinations(tensors.items(), 2):
         seen[f"{first} aliases {second}"] = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()

@@ -94,7 +94,7 @@ def update_inputs_in_pytorch(graph: fx.Graph, is_fusable: Callable[[fx.Node], bo
     """Lets the ops left to PyTorch write straight to an input, where they alone make its new value."""
     for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
         destination, value = update.args[:2]
-        if destination.op != "placeholder" or update.users:
+        if destination.op != "placeholder" or any(user.op != "output" for user in update.users):
             continue
         if not all(_reads_data_only(user) for user in final_users(value)):
             continue
@@ -104,6 +104,7 @@ def update_inputs_in_pytorch(graph: fx.Graph, is_fusable: Callable[[fx.Node], bo
             value = write.old
         if value is not destination:
             continue
+        update.replace_all_uses_with(destination)
         graph.erase_node(update)
         # The last write goes first, so that each one's views are still those of its own old value.
         for write in writes:
