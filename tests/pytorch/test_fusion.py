@@ -367,3 +367,13 @@ def test_a_reduction_fuses_with_work_on_the_halves_of_its_row(dynamic, device):
 )
 def test_a_consumer_may_walk_any_half_of_a_reduced_row(function, device):
     check(function, rand(4, 8, 6, dtype=torch.int32), device=device)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_strided_slices_that_interleave_need_no_cut_at_their_ends(step):
+    def function(x):
+        parts = (x[:, start::step] * (start + 2) for start in range(step))
+        return sum(torch.zeros(x.shape).slice_scatter(part, 1, i, None, step) for i, part in enumerate(parts))
+
+    launch = only_launch(check(function, torch.randn(16, 24)))
+    assert len(launch.accesses) == 2 * step

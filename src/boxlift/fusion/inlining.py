@@ -383,9 +383,10 @@ def _within(
         return None
     inside = []
     for index, span in pairs:
-        for edge in span.start, span.stop:
-            if index.start < edge <= index.last:
-                raise _cut_at(buffer, index, edge, shape)
+        # Within a step of its ends a strided slice has only gaps, so a loop may run on through those.
+        for edge, reach in (span.start, 1 - span.step), (span.stop, span.step - 1):
+            if index.start < edge + reach <= index.last:
+                raise _cut_at(buffer, index, edge + reach, shape)
         if not _on_lattice(buffer, index, span, shape):
             return None
         steps = tuple(step // span.step for step in index.steps)
