@@ -27,6 +27,8 @@ from boxlift.templates.tiled.realignment import MAX_RUN_BYTES, MIN_RUN_BYTES, RU
 THREADS = 128
 MAX_THREADS = 512
 FEW_ROWS = 8
+BOXED_TILE_ROWS = 32
+"""About the most rows that a loop's tile takes if it is one box wide."""
 THREAD_OPERAND_BYTES = 64
 """What one thread holds of the widest operand: four 16-byte accesses in flight."""
 THREAD_TOTAL_BYTES = 256
@@ -266,7 +268,7 @@ def _long_tiles_avoid_a_split(nest: Nest, target: Target) -> bool:
     if nest.is_persistent or nest.reduced != (len(nest.shape) - 1,) or any_dynamic(nest.shape):
         return False
     busy = BUSY_BLOCKS_PER_SM * target.multiprocessors
-    return busy <= math.prod(nest.shape[:-1]) < busy * limits.WARP_THREADS
+    return busy <= math.prod(nest.shape[:-1]) < busy * BOXED_TILE_ROWS
 
 
 def _least_tile(
