@@ -24,7 +24,7 @@ from boxlift.fusion.buffers import (
 from boxlift.fusion.coverage import partly_read
 from boxlift.fusion.inlining import NeedsStoring, inline
 from boxlift.fusion.mix_order import fuse_mix_order
-from boxlift.fusion.nest import Nest, NestBuilder, share_loads
+from boxlift.fusion.nest import Nest, NestBuilder, share_loads, without
 from boxlift.fusion.scatters import scatter_in_place, scatter_nests
 from boxlift.fusion.sizes import hint
 from boxlift.fusion.template_nest import TemplateNest, absorb_epilogues, is_epilogue, possible_epilogues
@@ -198,7 +198,7 @@ def _schedule(
     # Scatters into inputs share the last launch if nothing in it depends on them.
     late = [nest for stage in stages[-1:] for nest in stage if isinstance(nest.stores[0].buffer, Input)]
     if late and _is_safe([*late, *results, *writes]):
-        stages[-1] = [nest for nest in stages[-1] if not any(nest is each for each in late)]
+        stages[-1] = without(stages[-1], late)
         writes += late
     for stage in stages:
         others = [nest for nest in stage if not isinstance(nest, TemplateNest)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from boxlift.fusion.buffers import IndexedView, Input, View, memory_order
 from boxlift.fusion.expression import Expr
-from boxlift.fusion.nest import MAX_OPERANDS, Nest, NestBuilder, common_shape
+from boxlift.fusion.nest import MAX_OPERANDS, Nest, NestBuilder, common_shape, without
 from boxlift.fusion.ops import Op
 
 MAX_DISTANCE = 12
@@ -66,7 +66,7 @@ def fuse_mix_order(stages: list[list[Nest]], fits: Callable[[Nest], bool]) -> No
         for members, fused in _groups(seed, placed, stages):
             if fits(fused):
                 for number, member in members:
-                    stages[number] = [nest for nest in stages[number] if nest is not member]
+                    stages[number] = without(stages[number], [member])
                 stages[members[0].stage].append(fused)
                 break
 
@@ -134,7 +134,7 @@ def _can_move(
     guide, *parts, own = aligned
     if passed and any(isinstance(store.buffer, Input) for store in nest.stores):
         return False
-    others = (other for other in chain(*passed) if not any(other is each.nest for each in members))
+    others = without(chain(*passed), [each.nest for each in members])
     stores = [store for other in others for store in other.written]
     for part in parts:
         is_forwarded = part.reduced != guide.reduced

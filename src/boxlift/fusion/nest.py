@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from operator import mul
@@ -206,6 +206,11 @@ class NestBuilder:
     def finish(self, results: Sequence[Expr], stores: Sequence[View], reduced: Sequence[int] = ()) -> Nest:
         """The nest that writes `results` to `stores`, and reduces along the axes `reduced`."""
         return Nest(tuple(self._operands), self.expression.finish(results), tuple(stores), tuple(reduced))
+
+
+def without(nests: Iterable[Nest], removed: Sequence[Nest]) -> list[Nest]:
+    """Compares by identity, since comparing nests with dynamic sizes would leave guards."""
+    return [nest for nest in nests if not any(nest is each for each in removed)]
 
 
 def share_loads(nests: Sequence[Nest], fits: Callable[[Nest], bool]) -> list[Nest]:

@@ -20,7 +20,7 @@ from boxlift.fusion.buffers import (
 )
 from boxlift.fusion.expression import Expr, ScalarExpr
 from boxlift.fusion.inlining import NeedsStoring
-from boxlift.fusion.nest import RANDOM_NUMBER_COST, Nest, NestBuilder, common_shape
+from boxlift.fusion.nest import RANDOM_NUMBER_COST, Nest, NestBuilder, common_shape, without
 
 OpT = TypeVar("OpT", bound=TemplateOp)
 
@@ -121,11 +121,11 @@ def absorb_epilogues(
         if _is_overwritten_before(producer, stage, stages):
             continue
         fused = _with_epilogues(producer, readers, keep=result in outputs or len(reading) > 1)
-        others = [nest for nest in stage if not any(nest is reader for reader in readers)]
+        others = without(stage, readers)
         if fused is not None and producer.allows_epilogue(fused) and allowed([fused, *others]):
             stage[:] = [fused, *others]
             for earlier in stages:
-                earlier[:] = [nest for nest in earlier if nest is not producer]
+                earlier[:] = without(earlier, [producer])
 
 
 def possible_epilogues(buffers: Sequence[Derived], results: Collection[Derived]) -> Iterator[Derived]:

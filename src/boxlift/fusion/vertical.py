@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import chain
 
 from boxlift.fusion.buffers import Buffer, Input, Temporary, View, packed
-from boxlift.fusion.nest import Nest, NestBuilder, common_shape, loads_by_data, merge
+from boxlift.fusion.nest import Nest, NestBuilder, common_shape, loads_by_data, merge, without
 from boxlift.fusion.sizes import hint
 
 MIN_ROW_ELEMENTS = 16
@@ -30,11 +30,11 @@ def fuse_vertically(
             if not _is_movable(consumer) or reduced.isdisjoint(loaded):
                 continue
             first, producers = _last_producers(consumer, stages[:number])
-            passed = _without(list(chain(*stages[first:number])), producers)
+            passed = without(chain(*stages[first:number]), producers)
             if fused := _fused(producers, consumer, passed, fits):
                 merged, *finishing = fused
-                stages[first] = [*_without(stages[first], producers), merged]
-                stage[:] = [*_without(stage, [consumer]), *finishing]
+                stages[first] = [*without(stages[first], producers), merged]
+                stage[:] = [*without(stage, [consumer]), *finishing]
                 forwarded |= loaded & {store.buffer for store in merged.stores}
                 reduced.update(store.buffer for store in consumer.stores)
     _drop_unread_stores(stages, forwarded.difference(outputs))
@@ -43,10 +43,6 @@ def fuse_vertically(
 def _is_movable(nest: Nest) -> bool:
     """A write to an input has to stay behind everything that reads the old value."""
     return nest.is_plain and not any(isinstance(store.buffer, Input) for store in nest.stores)
-
-
-def _without(stage: Sequence[Nest], removed: Sequence[Nest]) -> list[Nest]:
-    return [nest for nest in stage if not any(nest is each for each in removed)]
 
 
 def _last_producers(consumer: Nest, stages: Sequence[Sequence[Nest]]) -> tuple[int, list[Nest]]:
@@ -83,9 +79,9 @@ def _fused(
     if set(row) < set(last.reduced) and is_long and not last.is_persistent:
         last, *finishing = _row_by_row(last, aligned[0].kept)
     from_memory = [load for load in last.loads if not any(load in part.stores for part in parts)]
-    if any(_writes_any(nest, from_memory) for nest in parts) or any(
-        _writes_any(nest, last.loads) for nest in passed
-    ):
+    if any(_writes_any(nest, from_memory) for nest in parts):
+        return None
+    if any(_writes_any(nest, last.loads) for nest in passed):
         return None
     merged = merge([*parts, last], fits)
     return [merged, *finishing] if merged else None

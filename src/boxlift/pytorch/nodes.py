@@ -41,6 +41,12 @@ def op_name(node: fx.Node) -> str | None:
     return None
 
 
+def original_op_name(node: fx.Node) -> str | None:
+    """The name of the op that the user called, before it was decomposed, if tracing noted one."""
+    packet = getattr(node.meta.get("original_aten"), "overloadpacket", None)
+    return str(packet.__name__) if packet else None
+
+
 def fake(node: fx.Node) -> Any:
     """The fake tensor, or the symbolic number, that tracing gave the node."""
     return node.meta.get("val")

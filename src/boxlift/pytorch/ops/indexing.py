@@ -29,7 +29,16 @@ from boxlift.fusion.expression import Expr, Number
 from boxlift.fusion.sizes import DynamicSize
 from boxlift.fusion.template_nest import Refused
 from boxlift.pytorch._compat import statically_known_true
-from boxlift.pytorch.nodes import aten, example_size, fake, fake_tensors, named_arguments, op_name, root
+from boxlift.pytorch.nodes import (
+    aten,
+    example_size,
+    fake,
+    fake_tensors,
+    named_arguments,
+    op_name,
+    original_op_name,
+    root,
+)
 from boxlift.pytorch.ops.building import Bindings, broadcast_shapes, cast, computed, constant, converted
 from boxlift.pytorch.ops.segment_sums import SortedTokens, segment_sum, sort_tokens
 from boxlift.templates.segment_sum.match import SegmentSum
@@ -262,7 +271,7 @@ def indexing_rule(node: fx.Node, element: Element, order: tuple[int, ...]) -> In
         statically_known_true(t.numel() == 0) for each in node.all_input_nodes for t in fake_tensors(each)
     ):
         raise UnsupportedError("it indexes an empty tensor, or has no indices")
-    origin = getattr(getattr(node.meta.get("original_aten"), "overloadpacket", None), "__name__", op)
+    origin = original_op_name(node) or op
     if not definition.writes:
         return IndexingRule(node.name, element, order, op, definition, arguments, origin)
     values = next(arguments[name] for name in _VALUE_ARGUMENTS if name in arguments)

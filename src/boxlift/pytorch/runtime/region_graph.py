@@ -24,7 +24,15 @@ from boxlift.fusion.expression import ExprBuilder
 from boxlift.fusion.fuser import Update
 from boxlift.fusion.template_nest import Refused
 from boxlift.pytorch._compat import higher_order_name
-from boxlift.pytorch.nodes import fake, fake_tensors, op_name, root, viewed, with_dynamic_sizes
+from boxlift.pytorch.nodes import (
+    fake,
+    fake_tensors,
+    op_name,
+    original_op_name,
+    root,
+    viewed,
+    with_dynamic_sizes,
+)
 from boxlift.pytorch.ops.building import Bindings, converted
 from boxlift.pytorch.ops.eager_checks import accepted_values
 from boxlift.pytorch.ops.indexing import IndexingRule, index_checks
@@ -242,9 +250,9 @@ class RegionGraph:
         def add_result(node: fx.Node, buffer: Derived) -> None:
             define(node, whole(buffer))
             op = maker_of(node)
-            origin = getattr(op.meta.get("original_aten"), "overloadpacket", None)
-            name = op_name(op) or higher_order_name(op.target) or ""
-            lowered.origins[buffer] = origin.__name__ if origin else name
+            lowered.origins[buffer] = (
+                original_op_name(op) or op_name(op) or higher_order_name(op.target) or ""
+            )
             if node in self.outputs:
                 lowered.outputs.append(buffer)
 

@@ -120,15 +120,10 @@ def _with_reader(
     reduced: Sequence[int],
 ) -> Nest:
     """The nest in which `reader` gets the `results` from registers, and which stores those still needed."""
-
-    def operand(position: int) -> Expr:
-        given = reader.operands[position]
-        return results[given] if isinstance(given, View) and given in results else builder.operand(given)
-
     kept = {
         s: value for s, value in results.items() if s.buffer in needed or not isinstance(s.buffer, Derived)
     }
-    values = [*builder.expression.inline(reader.expression, operand), *kept.values()]
+    values = [*builder.forwarding(reader, results), *kept.values()]
     return builder.finish(values, [*reader.stores, *kept], reduced)
 
 
